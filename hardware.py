@@ -1,0 +1,117 @@
+"""The device, precision and processes that Accelerate chose, and the little that training needs from them."""
+
+import os
+import platform
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Where one run trains. `processes` counts those that share it, so it is 1 without data parallelism."""
+
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+    precision: str = "fp32"
+    compiler: str | None = None
+    rank: int = 0
+    processes: int = 1
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.precision != "fp32"
+        return torch.autocast(self.device.type, DTYPES[self.precision] if mixed else None, enabled=mixed)
+
+    def scaler(self) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+
+    def place(self, net: nn.Module) -> nn.Module:
+        return net.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def shard(self, index: Tensor) -> Tensor:
+        """This process's part of a batch. A short batch leaves processes idle, since BN needs two images."""
+        if self.processes == 1:
+            return index
+        parts = index.tensor_split(max(1, min(self.processes, len(index) // 2)))
+        return parts[self.rank] if self.rank < len(parts) else index[:0]
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.processes > 1:
+            dist.all_reduce(values)
+        return values
+
+    def agree(self, values: Tensor) -> Tensor:
+        """Overwrite `values` with the first process's."""
+        if self.processes > 1:
+            shared = values.contiguous()
+            dist.broadcast(shared, 0)
+            values.copy_(shared)
+        return values
+
+    def sum_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """One all-reduce. A parameter that no process used keeps `None`, so that the optimiser leaves it alone."""
+        if self.processes == 1:
+            return
+        used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.float32, device=self.device)
+        flat = self.sum(torch.cat([flat_gradient(parameters), used]))
+        *parts, used = flat.split([p.numel() for p in parameters] + [len(parameters)])
+        for parameter, part, count in zip(parameters, parts, used.tolist(), strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter)) if count else None
+
+    def name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        if self.device.type != "cpu":
+            return self.device.type
+        info = Path("/proc/cpuinfo")
+        found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        return f"{found[1] if found else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def flat_gradient(parameters: list[nn.Parameter]) -> Tensor:
+    return torch.cat([p.new_zeros(p.numel()) if p.grad is None else p.grad.flatten() for p in parameters])
+
+
+def cores_for_this_process() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def choose_hardware(accelerator: Accelerator, threads: int | None, data_parallel: bool) -> Hardware:
+    """Read the launcher's choices, and set the threads, which a bare `accelerate launch` leaves at one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > accelerator.num_processes:
+        raise InputError("These processes are not connected. On CPUs, set ACCELERATE_USE_CPU=true before the launcher.")
+    from_environment = os.environ.get("OMP_NUM_THREADS", "1")  # the launcher's own 1 cannot be told from a user's
+    asked = int(from_environment) if from_environment.isdigit() else 1
+    torch.set_num_threads(threads or (asked if asked > 1 else cores_for_this_process()))
+    torch.backends.cudnn.deterministic = True
+
+    on_cpu = accelerator.device.type == "cpu"
+    precision = str(accelerator.mixed_precision).replace("no", "fp32")
+    if precision not in DTYPES:
+        raise InputError(f"{precision} is not supported. Give the launcher --mixed_precision no, bf16 or fp16.")
+    warning = None
+    if precision == "fp16" and not accelerator.native_amp:
+        precision, warning = "fp32", "Accelerate has no fp16 on this device, so the runs use and record fp32."
+    if precision == "bf16" and on_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "DEFAULT", "NO AVX"):
+        warning = "without AVX-512, bf16 convolutions are about ten times slower than fp32. Leave out --mixed_precision."
+    if warning and accelerator.is_main_process:
+        print(f"Warning: {warning}", file=sys.stderr)
+
+    backend = accelerator.state.dynamo_plugin.backend.value.lower()
+    return Hardware(
+        torch.device("cpu") if on_cpu else accelerator.device,  # Accelerate's "cpu:0" is refused by torch.load
+        precision,
+        None if backend == "no" else backend,
+        accelerator.process_index if data_parallel else 0,
+        accelerator.num_processes if data_parallel else 1,
+    )

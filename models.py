@@ -1,0 +1,511 @@
+"""Every network.
+
+A model is a function of the input shape and the size of each head: `model((3, 32, 32), [5] * 20)`.
+The network it returns is called as `net(images, head)`.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+from torchvision.ops import stochastic_depth
+
+Shape = tuple[int, int, int]
+Weights = dict[str, Tensor]
+
+
+def route(logits_of: Callable[[Tensor, int], Tensor], x: Tensor, head: int | Tensor) -> Tensor:
+    """Send each row of `x` through its own head. Smaller heads are padded with -inf."""
+    if isinstance(head, int):
+        return logits_of(x, head)
+    parts = [(head == h, logits_of(x[head == h], h)) for h in head.unique().tolist()]
+    logits = parts[0][1].new_full((len(x), max(part.shape[1] for _, part in parts)), -math.inf)
+    for rows, part in parts:
+        logits[rows, : part.shape[1]] = part
+    return logits
+
+
+class Net(nn.Module):
+    """A body that turns images into flat features, and linear heads on those features."""
+
+    def __init__(self, body: nn.Module, shape: Shape, heads: Sequence[int]) -> None:
+        super().__init__()
+        with torch.no_grad():
+            self.features = body.eval()(torch.zeros(1, *shape)).shape[1]
+        self.body = body.train()
+        self.heads = nn.ModuleList(nn.Linear(self.features, classes) for classes in heads)
+
+    def forward(self, x: Tensor, head: int | Tensor) -> Tensor:
+        return route(lambda features, h: self.heads[h](features), self.body(x), head)
+
+
+def classifier(body: nn.Module, shape: Shape, heads: Sequence[int]) -> Net:
+    """A `Net` started as in Architecture Matters: a truncated normal of scale 1/√fan-in, and zero biases."""
+    net = Net(body, shape, heads)
+    for module in net.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            weight, bias = module.weight, module.bias
+        elif isinstance(module, nn.MultiheadAttention):
+            weight, bias = module.in_proj_weight, module.in_proj_bias
+        else:
+            continue
+        scale = weight.shape[1:].numel() ** -0.5
+        nn.init.trunc_normal_(weight, std=scale, a=-2 * scale, b=2 * scale)
+        if bias is not None:
+            nn.init.zeros_(bias)
+    return net
+
+
+# Architecture Matters in Continual Learning
+
+
+def mlp(shape: Shape, heads: Sequence[int], width: int, depth: int = 2, bn: bool = False) -> Net:
+    body = nn.Sequential(nn.Flatten())
+    for inputs in [math.prod(shape)] + [width] * (depth - 1):
+        body.append(nn.Linear(inputs, width))
+        if bn:
+            body.append(nn.BatchNorm1d(width))
+        body.append(nn.ReLU(inplace=True))
+    return classifier(body, shape, heads)
+
+
+def conv_layer(inputs: int, outputs: int, stride: int = 2, bn: bool = False, pool: str | None = None) -> nn.Sequential:
+    """Convolution, BN and ReLU. With `pool` ("max" or "avg"), pooling shrinks the map in place of the stride."""
+    layer = nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride=1 if pool else stride, padding=1))
+    if bn:
+        layer.append(nn.BatchNorm2d(outputs))
+    layer.append(nn.ReLU(inplace=True))
+    if pool and stride > 1:
+        layer.append({"max": nn.MaxPool2d, "avg": nn.AvgPool2d}[pool](stride, ceil_mode=True))
+    return layer
+
+
+class SkipLayers(nn.Module):
+    """Three layers, with projections from the image to layer 2's output and from layer 1's to layer 3's."""
+
+    def __init__(self, layers: Sequence[nn.Module], channels: Sequence[int]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+        self.skips = nn.ModuleList(nn.Conv2d(channels[i], channels[i + 2], 1, stride=4) for i in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        first = self.layers[0](x)
+        second = self.layers[1](first) + self.skips[0](x)
+        return self.layers[2](second) + self.skips[1](first)
+
+
+def cnn(
+    shape: Shape,
+    heads: Sequence[int],
+    width: int,
+    deep: bool = False,
+    bn: bool = False,
+    pool: str | None = None,
+    skip: bool = False,
+    gap: bool = False,
+    widen_last: int = 1,
+) -> Net:
+    """CNN xN for CIFAR: three layers that each halve the map. `deep` follows each with a stride-1 layer."""
+    channels = [shape[0], 32 * width, 64 * width, 128 * width * widen_last]
+    layers = [conv_layer(channels[i], channels[i + 1], bn=bn, pool=pool) for i in range(3)]
+    if deep:
+        for layer, size in zip(layers, channels[1:], strict=True):
+            layer.extend(conv_layer(size, size, stride=1, bn=bn))
+    body = nn.Sequential(SkipLayers(layers, channels)) if skip else nn.Sequential(*layers)
+    if gap:
+        body.append(nn.AdaptiveAvgPool2d(1))
+    return classifier(body.append(nn.Flatten()), shape, heads)
+
+
+class PooledShortcut(nn.Module):
+    """A layer that halves the map and keeps the width, with a parameter-free shortcut around it."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x) + F.avg_pool2d(x, 2, ceil_mode=True)
+
+
+def imagenet_cnn(
+    shape: Shape, heads: Sequence[int], width: int, bn: bool = False, pool: str | None = None, skip: bool = False
+) -> Net:
+    """CNN xN for ImageNet: three pairs of layers, each of which halves the map."""
+    body, inputs = nn.Sequential(), shape[0]
+    for outputs in (64 * width, 64 * width, 128 * width):
+        body.append(conv_layer(inputs, outputs, bn=bn, pool=pool))
+        second = conv_layer(outputs, outputs, bn=bn, pool=pool)
+        body.append(PooledShortcut(second) if skip else second)
+        inputs = outputs
+    return classifier(body.append(nn.Flatten()), shape, heads)
+
+
+def resnet_body(net: torchvision.models.ResNet, pool: nn.Module) -> nn.Sequential:
+    stem = [net.conv1, net.bn1, net.relu, net.maxpool]
+    return nn.Sequential(*stem, net.layer1, net.layer2, net.layer3, net.layer4, pool, nn.Flatten())
+
+
+def resnet(shape: Shape, heads: Sequence[int], depth: int, gap: bool = True) -> Net:
+    """A ResNet for CIFAR: a 3×3 stride-1 stem and no max-pool."""
+    net = torchvision.models.get_model(f"resnet{depth}")
+    net.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+    net.maxpool = nn.Identity()
+    return classifier(resnet_body(net, net.avgpool if gap else nn.Identity()), shape, heads)
+
+
+def imagenet_resnet(shape: Shape, heads: Sequence[int], depth: int, gap: bool = True, wide: bool = False) -> Net:
+    """The standard ResNet, or WRN-depth-2. Without `gap`, 4×4 average pooling takes its place."""
+    net = torchvision.models.get_model(f"wide_resnet{depth}_2" if wide else f"resnet{depth}")
+    if wide:
+        for block in [*net.layer1, *net.layer2, *net.layer3, *net.layer4]:
+            block.conv3 = nn.Sequential(nn.Dropout(0.1), block.conv3)
+    return classifier(resnet_body(net, net.avgpool if gap else nn.AvgPool2d(4, ceil_mode=True)), shape, heads)
+
+
+class WideBlock(nn.Module):
+    """The pre-activation block of Wide Residual Networks."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.activate = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(inplace=True))
+        self.residual = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+            nn.Dropout(0.1),
+            nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
+        )
+        self.project = nn.Conv2d(inputs, outputs, 1, stride, bias=False) if inputs != outputs else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        activated = self.activate(x)
+        return self.residual(activated) + (x if self.project is None else self.project(activated))
+
+
+def wrn(shape: Shape, heads: Sequence[int], depth: int, width: int) -> Net:
+    inputs = 16 * width
+    body = nn.Sequential(nn.Conv2d(shape[0], inputs, 3, padding=1, bias=False))
+    for outputs in (16 * width, 32 * width, 64 * width):
+        for _ in range((depth - 4) // 6):
+            body.append(WideBlock(inputs, outputs, stride=outputs // inputs))
+            inputs = outputs
+    body.extend(nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+    return classifier(body, shape, heads)
+
+
+def vit(
+    shape: Shape,
+    heads: Sequence[int],
+    width: int,
+    hidden: int,
+    depth: int = 4,
+    attention_heads: int = 8,
+    patch: int = 4,
+    pre_logits: bool = True,
+) -> Net:
+    body = torchvision.models.VisionTransformer(
+        shape[1], patch, depth, attention_heads, width, hidden, representation_size=width if pre_logits else None
+    )
+    body.heads.head = nn.Identity()
+    return classifier(body, shape, heads)
+
+
+# Increasing Depth of Neural Networks for Life-long Learning
+
+
+def resnet18(pretrained: Weights | None, batch_norm: bool) -> torchvision.models.ResNet:
+    """torchvision's ResNet-18. With instance norm, which has no parameters, it takes the convolutions only."""
+    net = torchvision.models.resnet18(norm_layer=nn.BatchNorm2d if batch_norm else nn.InstanceNorm2d)
+    net.fc = nn.Identity()
+    if pretrained is not None:
+        net.load_state_dict({name: pretrained[name] for name in net.state_dict()})
+    return net
+
+
+def baseline_resnet(shape: Shape, heads: Sequence[int], pretrained: Weights | None = None) -> Net:
+    net = resnet18(pretrained, batch_norm=False)
+    return Net(resnet_body(net, net.avgpool), shape, heads)
+
+
+class Growing(nn.Module):
+    """A network that gains a node for each task and freezes the earlier ones. Loading a state regrows it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes = nn.ModuleList()
+        self.classes: list[int] = []
+        self.parents: list[int] = []  # -1 stands for the backbone, or for no parent
+
+    def new_node(self, classes: int, parent: int) -> nn.Module:
+        raise NotImplementedError
+
+    def logits(self, x: Tensor, node: int) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, head: int | Tensor) -> Tensor:
+        return route(self.logits, x, head)
+
+    def grow(self, classes: int, parent: int = -1) -> None:
+        self.nodes.requires_grad_(False)
+        self.nodes.append(self.new_node(classes, parent))
+        self.classes.append(classes)
+        self.parents.append(parent)
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen parts stay in evaluation mode, so that they are fixed functions."""
+        self.training = mode
+        for part in [*self.children(), *self.nodes]:
+            part.train(mode and any(p.requires_grad for p in part.parameters()))
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.classes, self.parents], dtype=torch.long)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        for classes, parent in state.T.tolist()[len(self.nodes) :]:
+            self.grow(classes, parent)
+
+
+class Separate(Growing):
+    """A whole new ResNet-18 for each task."""
+
+    def __init__(self, shape: Shape, heads: Sequence[int], pretrained: Weights | None = None) -> None:
+        super().__init__()
+        self.build = partial(baseline_resnet, shape, pretrained=pretrained)
+
+    def new_node(self, classes: int, parent: int) -> nn.Module:
+        return self.build([classes])
+
+    def logits(self, x: Tensor, node: int) -> Tensor:
+        return self.nodes[node](x, 0)
+
+
+class LateralLayer(nn.Module):
+    """One layer of a PNN column, with an adapter on the earlier columns' inputs to that layer."""
+
+    def __init__(self, inputs: int, width: int, earlier: int) -> None:
+        super().__init__()
+        self.own = nn.Linear(inputs, width)
+        if earlier:
+            self.scales = nn.Parameter(torch.ones(earlier, 1))
+            self.adapter = nn.Sequential(nn.Linear(earlier * inputs, width), nn.ReLU(), nn.Linear(width, width))
+
+    def forward(self, x: Tensor, earlier: list[Tensor]) -> Tensor:
+        if not earlier:
+            return F.relu(self.own(x))
+        return F.relu(self.own(x) + self.adapter((torch.stack(earlier, 1) * self.scales).flatten(1)))
+
+
+class PNN(Growing):
+    """A progressive network: a column of fully connected layers for each task."""
+
+    def __init__(self, shape: Shape, heads: Sequence[int], width: int = 256, depth: int = 4) -> None:
+        super().__init__()
+        self.inputs, self.width = [math.prod(shape)] + [width] * (depth - 1), width
+
+    def new_node(self, classes: int, parent: int) -> nn.Module:
+        layers = [LateralLayer(inputs, self.width, len(self.nodes)) for inputs in self.inputs]
+        return nn.ModuleList([*layers, nn.Linear(self.width, classes)])
+
+    def logits(self, x: Tensor, node: int) -> Tensor:
+        columns: Any = list(self.nodes)[: node + 1]
+        hidden = [x.flatten(1)] * len(columns)
+        for depth in range(len(self.inputs)):
+            hidden = [column[depth](hidden[c], hidden[:c]) for c, column in enumerate(columns)]
+        return columns[-1][-1](hidden[-1])
+
+
+class LDA(nn.Module):
+    """A linear discriminant on feature maps pooled to 2×2: class means and one shared, shrunk covariance."""
+
+    means: Tensor
+    scatter: Tensor
+    images: Tensor
+    weight: Tensor
+
+    def __init__(self, channels: int, shrinkage: float) -> None:
+        super().__init__()
+        self.shrinkage, size = shrinkage, 4 * channels
+        self.register_buffer("means", torch.zeros(0, size))
+        self.register_buffer("weight", torch.zeros(0, size))
+        self.register_buffer("scatter", torch.zeros(size, size))
+        self.register_buffer("images", torch.tensor(0))
+
+    def grow(self, classes: int) -> None:
+        self.means, self.weight = F.pad(self.means, (0, 0, 0, classes)), F.pad(self.weight, (0, 0, 0, classes))
+
+    def fit(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> None:
+        """Take in the (feature maps, labels from 0) of the last `classes` classes."""
+        size = len(self.scatter)
+        counts, sums, moment = torch.zeros(classes), torch.zeros(classes, size).double(), torch.zeros(size, size).double()
+        for maps, labels in batches:
+            x = F.adaptive_avg_pool2d(maps.float(), 2).flatten(1).cpu().double()
+            counts += labels.cpu().bincount(minlength=classes)
+            sums.index_add_(0, labels.cpu(), x)
+            moment += x.T @ x
+        means = sums / counts[:, None]
+        self.means[-classes:] = means.to(self.means)
+        self.scatter += (moment - means.T @ sums).to(self.scatter)
+        self.images += int(counts.sum())
+        covariance = self.scatter.cpu().double() / int(self.images)
+        ridge = self.shrinkage * covariance.diagonal().mean().clamp_min(1e-12) * torch.eye(size)
+        weight = torch.linalg.solve((1 - self.shrinkage) * covariance + ridge, self.means.cpu().double().T)
+        self.weight.copy_(weight.T)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        with torch.autocast(maps.device.type, enabled=False):  # the scores are large and their differences small
+            x = F.adaptive_avg_pool2d(maps.float(), 2).flatten(1)
+            return F.linear(x, self.weight, -(self.weight * self.means).sum(1) / 2)
+
+
+def backbone(net: torchvision.models.ResNet) -> nn.Sequential:
+    return nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool, net.layer1, net.layer2, net.layer3[0])
+
+
+class Discriminant(Growing):
+    """The frozen backbone and a linear discriminant. A task adds class means and no parameters."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        heads: Sequence[int],
+        pretrained: Weights | None = None,
+        batch_norm: bool = True,
+        shrinkage: float = 0.01,
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone(resnet18(pretrained, batch_norm)).requires_grad_(False)
+        self.lda = LDA(256, shrinkage)
+
+    def new_node(self, classes: int, parent: int) -> nn.Module:
+        return nn.Identity()
+
+    def grow(self, classes: int, parent: int = -1) -> None:
+        self.lda.grow(classes)
+        super().grow(classes, parent)
+
+    def logits(self, x: Tensor, node: int) -> Tensor:
+        return self.lda(self.backbone(x)).split(self.classes, 1)[node]
+
+    def logits_without_task(self, x: Tensor) -> Tensor:
+        """One score for every class seen, in the order of the tasks."""
+        return self.lda(self.backbone(x))
+
+
+class Block(nn.Module):
+    """ResNet's basic block under torchvision's names, with a free inner width and a chance `drop` of being skipped."""
+
+    def __init__(self, inputs: int, inner: int, outputs: int, norm: Callable[[int], nn.Module], drop: float) -> None:
+        super().__init__()
+        stride, self.drop = outputs // inputs, drop
+        self.conv1, self.bn1 = nn.Conv2d(inputs, inner, 3, stride, padding=1, bias=False), norm(inner)
+        self.conv2, self.bn2 = nn.Conv2d(inner, outputs, 3, padding=1, bias=False), norm(outputs)
+        self.downsample = nn.Sequential()
+        if stride > 1:
+            self.downsample = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), norm(outputs))
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
+    def start_from(self, weights: Weights) -> None:
+        """Copy a full block's weights, keeping the inner channels that add most to its output."""
+        strength = weights["bn1.weight"].abs() * weights["conv2.weight"].square().sum((0, 2, 3)).sqrt()
+        kept = strength.topk(self.conv1.out_channels).indices.sort().values
+        inner = {name: w[kept] for name, w in weights.items() if name.startswith(("conv1", "bn1")) and w.dim()}
+        self.load_state_dict(weights | inner | {"conv2.weight": weights["conv2.weight"][:, kept]})
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)))))
+        return F.relu(stochastic_depth(residual, self.drop, "batch", self.training) + self.downsample(x))
+
+
+class Node(nn.Module):
+    """A shared block, whose output children read, and the task's own blocks and head."""
+
+    def __init__(self, blocks: Sequence[Block], classes: int) -> None:
+        super().__init__()
+        head = nn.Linear(blocks[-1].conv2.out_channels, classes)
+        self.shared = blocks[0]
+        self.own = nn.Sequential(*blocks[1:], nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.own(self.shared(x))
+
+
+class Tree(Discriminant):
+    """A frozen backbone and a tree of nodes. The defaults are the paper's.
+
+    `batch_norm` keeps the pretrained BN and starts nodes from the pretrained blocks. `inner` is the inner width of each
+    of a node's one to three blocks. `drop` is the stochastic depth of a path's last block. With no task label, a class
+    scores its node's log-probability plus `lda_weight` times the discriminant's score.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        heads: Sequence[int],
+        pretrained: Weights | None = None,
+        batch_norm: bool = False,
+        inner: Sequence[int] = (256, 512, 512),
+        drop: float = 0.5,
+        shrinkage: float = 0.01,
+        lda_weight: float = 1.0,
+    ) -> None:
+        super().__init__(shape, heads, pretrained, batch_norm, shrinkage)
+        self.shape, self.batch_norm, self.inner, self.drop = shape, batch_norm, inner, drop
+        self.lda_weight, self.pretrained = lda_weight, pretrained is not None
+        self.templates = nn.ModuleList()  # buffers, so that a saved tree can go on growing and counts no more parameters
+        if batch_norm and pretrained is not None:
+            net = resnet18(pretrained, batch_norm)
+            for block in [net.layer3[1], *net.layer4][: len(inner)]:
+                self.templates.append(nn.Module())
+                for name, weight in block.state_dict().items():
+                    self.templates[-1].register_buffer(name.replace(".", "/"), weight)
+
+    def path(self, node: int) -> list[int]:
+        """The nodes from the backbone down to `node`."""
+        return [*self.path(self.parents[node]), node] if node >= 0 else []
+
+    def new_node(self, classes: int, parent: int) -> nn.Module:
+        norm = nn.BatchNorm2d if self.batch_norm else nn.InstanceNorm2d
+        first = 4 + 3 * len(self.path(parent))  # this node's blocks are numbers first to first + 2 of its path
+        channels = (256, 256, 512, 512)
+        blocks = [
+            Block(channels[k], inner, channels[k + 1], norm, self.drop * (first + k) / (first + 2))
+            for k, inner in enumerate(self.inner)
+        ]
+        for block, template in zip(blocks, self.templates, strict=False):
+            block.start_from({name.replace("/", "."): weight for name, weight in template.named_buffers()})
+        return Node(blocks, classes)
+
+    def grow(self, classes: int, parent: int = -1) -> None:
+        self.backbone.requires_grad_(not self.pretrained and not self.nodes)
+        super().grow(classes, parent)
+
+    def descend(self, maps: Tensor, node: int) -> Tensor:
+        """From the backbone's output to the input of `node`."""
+        for ancestor in self.path(self.parents[node]):
+            maps = self.nodes[ancestor].get_submodule("shared")(maps)
+        return maps
+
+    def logits(self, x: Tensor, node: int) -> Tensor:
+        return self.nodes[node](self.descend(self.backbone(x), node))
+
+    def every_head(self, maps: Tensor) -> Iterator[Tensor]:
+        """Each node's logits from the backbone's output, passing through each shared block once."""
+        shared = {-1: maps}
+        for index, node in enumerate(self.nodes):
+            shared[index] = node.shared(shared[self.parents[index]])
+            yield node.own(shared[index])
+
+    def logits_without_task(self, x: Tensor) -> Tensor:
+        maps = self.backbone(x)
+        nodes = torch.cat([logits.float().log_softmax(1) for logits in self.every_head(maps)], 1)
+        return nodes + self.lda_weight * self.lda(maps)
