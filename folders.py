@@ -22,6 +22,7 @@ from readers import Labelled, content_hash, creating
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 LABEL_FILES = ("val_annotations.txt", "loc_val_solution.csv")
+TRAIN, TEST, VAL = ("train", "training"), ("test", "testing"), ("val", "valid", "validation")
 MAX_PIXELS = 80_000_000
 MAX_DECODED_BYTES = 2_000_000_000  # a larger set is streamed
 
@@ -37,7 +38,7 @@ def subfolders(folder: Path) -> list[Path]:
         return sorted(Path(entry) for entry in entries if entry.is_dir() and visible(entry.name))
 
 
-def named(folder: Path, *names: str) -> Path | None:
+def named(folder: Path, names: tuple[str, ...]) -> Path | None:
     """The one subfolder with one of these names, in any letter case."""
     found = [child for child in subfolders(folder) if child.name.casefold() in names]
     if len(found) > 1:
@@ -96,14 +97,14 @@ def list_by_label_file(folder: Path, label_file: Path, classes: list[str]) -> Li
     return listing
 
 
-def list_test_split(root: Path, top: Path, classes: list[str]) -> Listing | None:
+def list_test_split(root: Path, classes: list[str]) -> Listing | None:
     """The test folder if it has labels, else the validation folder. None if there is neither."""
-    test, val = named(root, "test", "testing"), named(root, "val", "valid", "validation")
+    test, val = named(root, TEST), named(root, VAL)
     for folder in (test, val):
         if folder and not is_flat(folder):
             return list_classes(folder)
     if val:
-        for place in (val, root, *root.parents[: len(root.parents) - len(top.parents) + 3]):  # Kaggle's lies 3 levels up
+        for place in (val, root, *root.parents[:3]):  # Kaggle's file lies three levels up
             for file in sorted(place.glob("*")):
                 if file.name.casefold() in LABEL_FILES:
                     return list_by_label_file(val, file, classes)
@@ -112,7 +113,7 @@ def list_test_split(root: Path, top: Path, classes: list[str]) -> Listing | None
             f"The images in {val or test} have no labels. Sort them into class folders, "
             f"or put val_annotations.txt or LOC_val_solution.csv in {root}, beside a folder named val."
         )
-    if others := [child for child in subfolders(root) if child != named(root, "train", "training")]:
+    if others := [child for child in subfolders(root) if child != named(root, TRAIN)]:
         raise InputError(f"{others[0]} could be a class or a split. Name it test, or move it out of {root}.")
     return None
 
@@ -122,15 +123,15 @@ def list_splits(top: Path) -> list[Listing]:
     root = next((top / inner for inner in ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC") if (top / inner).is_dir()), top)
     while len(children := subfolders(root)) == 1 and subfolders(children[0]):  # an archive's wrapping folder
         root = children[0]
-    train = named(root, "train", "training")
+    train = named(root, TRAIN)
     if train is None or is_flat(train):  # a class may be called "train"
-        if train and all(child.name.casefold().startswith(("train", "test", "val")) for child in children):
+        if train and all(child.name.casefold() in TRAIN + TEST + VAL for child in children):
             raise InputError(f"{train} has no class folders. Put each class's images in a folder of its own.")
-        if any(child.name.casefold().startswith(("test", "val")) and not is_flat(child) for child in children):
+        if any(child.name.casefold() in TEST + VAL and not is_flat(child) for child in children):
             raise InputError(f"{root} has a test or validation split and no training split. Name that folder train.")
         return [list_classes(root)]
     training = list_classes(train)
-    test = list_test_split(root, top, list(training))
+    test = list_test_split(root, list(training))
     if test is None:
         return [training]
     for name in sorted(training.keys() ^ test.keys()):

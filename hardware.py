@@ -4,6 +4,8 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +38,17 @@ class Hardware:
 
     def place(self, net: nn.Module) -> nn.Module:
         return net.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @contextmanager
+    def compiled(self, parts: list[nn.Module]) -> Iterator[None]:
+        """Run `parts` compiled inside the block only: tests and Fishers have other shapes, and are over quickly."""
+        for part in parts if self.compiler else []:
+            part.forward = torch.compile(part.forward, backend=str(self.compiler), dynamic=False)
+        try:
+            yield
+        finally:
+            for part in parts if self.compiler else []:
+                del part.forward
 
     def shard(self, index: Tensor) -> Tensor:
         """This process's part of a batch. A short batch leaves processes idle, since BN needs two images."""

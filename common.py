@@ -1,0 +1,366 @@
+"""Benchmarks, their task streams, the one continual-learning loop, and its metrics."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.transforms import InterpolationMode, v2
+
+from batches import Batch, Examples, Feeder, Task
+from errors import Diverged, InputError
+from hardware import Hardware
+from models import Growing, Net, Shape
+from sources import Data, subset
+
+SAVE_EVERY = 120.0  # seconds after which the end of an epoch is saved, besides the end of every task
+
+
+@dataclass(frozen=True)
+class Training:
+    lr: float
+    batch_size: int
+    epochs: int
+    lr_decay: float = 1.0  # multiplies the rate after each task
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    optimizer: str = "sgd"  # or "adam"
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Data, how it is cut into tasks, and how the network sees it.
+
+    The scenario is "task" (a head a task), "domain" (one head) or "class" (one head over the classes seen).
+    """
+
+    datasets: tuple[str, ...]
+    classes: int  # of each set: `generated` draws as many, and parameters are counted with them when there is no data
+    stream: Callable[[Data, "Benchmark", torch.Generator], list[Task]]
+    classes_per_task: int | None = None
+    scenario: str = "task"
+    shape: Shape = (3, 32, 32)
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    flip: bool = False  # mirror at random in training, but for MNIST and Fashion-MNIST
+    crop: bool = False  # stream image files, with random resized crops in training and the centre crop in testing
+    start_at: int = 0  # the set that comes first; the earlier ones move to the end
+    tasks: int | None = None  # only so many of the stream's tasks
+    train_per_class: int | None = None
+    test_per_class: int | None = None
+    holdout: bool = False  # test on a tenth of the training images, and leave the test split unread
+
+
+def split_classes(data: Data, benchmark: Benchmark, rng: torch.Generator) -> list[Task]:
+    """The classes, shuffled, in groups of `classes_per_task`. Those that do not fill a last task are left out."""
+    size, order = benchmark.classes_per_task or len(data.classes), torch.randperm(len(data.classes), generator=rng)
+    return [Task(data.train.of(group), data.test.of(group)) for group in order.split(size) if len(group) == size]
+
+
+def permute(images: Tensor, seed: int) -> Tensor:
+    order = torch.randperm(images.shape[2:].numel(), generator=torch.Generator().manual_seed(seed))
+    return images.flatten(2)[:, :, order].view_as(images)
+
+
+def permuted(data: Data, benchmark: Benchmark, rng: torch.Generator, tasks: int, keep_first: bool) -> list[Task]:
+    seeds = torch.randint(2**31, (tasks,), generator=rng).tolist()
+    transforms = [None if keep_first and t == 0 else partial(permute, seed=seed) for t, seed in enumerate(seeds)]
+    return [Task(data.train, data.test, transform) for transform in transforms]
+
+
+def rotate(images: Tensor, degrees: float) -> Tensor:
+    return torch.cat([v2.functional.rotate(part, degrees, InterpolationMode.BILINEAR) for part in images.split(4096)])
+
+
+def rotated(data: Data, benchmark: Benchmark, rng: torch.Generator, tasks: int, step: float) -> list[Task]:
+    return [Task(data.train, data.test, partial(rotate, degrees=t * step) if t else None) for t in range(tasks)]
+
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+SPLIT_CIFAR100 = Benchmark(("cifar100",), 100, split_classes, classes_per_task=5)
+SPLIT_IMAGENET = Benchmark(("imagenet",), 1000, split_classes, 100, shape=(3, 224, 224), flip=True, crop=True)
+PERMUTED_MNIST = Benchmark(
+    ("mnist",), 10, partial(permuted, tasks=5, keep_first=True), None, "domain", (1, 28, 28), (0.1307,), (0.3081,)
+)
+ROTATED_MNIST = replace(PERMUTED_MNIST, stream=partial(rotated, tasks=5, step=22.5))
+TREE_CIFAR100 = replace(SPLIT_CIFAR100, shape=(3, 64, 64), mean=IMAGENET_MEAN, std=IMAGENET_STD, flip=True)
+TREE_TINY_IMAGENET = replace(TREE_CIFAR100, datasets=("tiny-imagenet",), classes=200, classes_per_task=10)
+TREE_MNIST = replace(
+    TREE_CIFAR100,
+    datasets=("mnist",),
+    classes=10,
+    stream=partial(permuted, tasks=50, keep_first=False),
+    classes_per_task=None,
+    flip=False,
+)
+
+
+def derive_seed(*keys: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()[:4])
+
+
+def make_tasks(benchmark: Benchmark, sets: Sequence[Data], seed: int) -> list[Task]:
+    """The whole stream, one set after another, with labels turned into the outputs of each task's head."""
+    if benchmark.scenario not in ("task", "domain", "class"):
+        raise InputError(f'There is no scenario {benchmark.scenario!r}. Use "task", "domain" or "class".')
+    rng, first = torch.Generator().manual_seed(derive_seed(seed, "stream")), benchmark.start_at % len(sets)
+    tasks: list[Task] = []
+    for data in [*sets[first:], *sets[:first]]:
+        data = subset(data, benchmark.train_per_class, benchmark.test_per_class, benchmark.holdout)
+        for task in benchmark.stream(data, benchmark, rng):
+            classes = task.train.labels.unique()
+            if not len(task.test) or not torch.isin(task.test.labels, classes).all():
+                raise InputError(f"Task {len(tasks) + 1} needs test images, all of classes that it trains on. Add them.")
+            offset = sum(earlier.classes for earlier in tasks) if benchmark.scenario == "class" else 0
+            train, test = (replace(s, labels=torch.searchsorted(classes, s.labels) + offset) for s in (task.train, task.test))
+            head = len(tasks) if benchmark.scenario == "task" else 0
+            flip = benchmark.flip and data.name not in ("mnist", "fashion-mnist")
+            tasks.append(Task(train, test, task.transform, len(classes), head, offset, flip))
+    if len(tasks) < (benchmark.tasks or 1):
+        remedy = "Lower --tasks or --classes-per-task" if benchmark.classes_per_task else "Lower --tasks"
+        names = ", ".join(f"{data.name} ({len(data.classes)} classes)" for data in sets)
+        raise InputError(f"{names} gives {len(tasks)} tasks, and {benchmark.tasks or 1} are needed. {remedy}.")
+    return tasks
+
+
+def head_sizes(tasks: Sequence[Task]) -> list[int]:
+    heads = range(tasks[-1].head + 1)
+    return [max(task.offset + task.classes for task in tasks if task.head == head) for head in heads]
+
+
+@dataclass
+class Run:
+    """Everything that a method works with. `t` is the number of the task being learned, from 0."""
+
+    net: Any
+    tasks: list[Task]
+    benchmark: Benchmark
+    training: Training
+    seed: int
+    hardware: Hardware
+    t: int = 0
+    log: dict[str, list[Any]] = field(default_factory=lambda: {"accuracy": []})  # goes into the run's record
+
+    def __post_init__(self) -> None:
+        b = self.benchmark
+        self.feed = Feeder(b.shape, b.mean, b.std, b.crop, self.hardware)
+        self.scaler = self.hardware.scaler()
+        self.parameters: list[nn.Parameter] = []  # those that the current task may change
+
+    @property
+    def task(self) -> Task:
+        return self.tasks[self.t]
+
+    def reseed(self, phase: str | int, rank: int = 0) -> None:
+        """Every phase of every task has its own seed, so a resumed run draws what an unbroken one would."""
+        self.feed.rng.manual_seed(derive_seed(self.seed, self.t, phase, "data"))
+        torch.manual_seed(derive_seed(self.seed, self.t, phase, "network", rank))
+
+    def backward(self, loss_of: Callable[[Batch], Tensor], batch: Batch) -> None:
+        """Leave the gradient of the whole batch's mean loss in `.grad`, times the scale under fp16."""
+        if size := batch.y.shape[0]:
+            with self.hardware.autocast() if self.hardware.precision != "fp32" else nullcontext():
+                loss = loss_of(batch)
+            self.scaler.scale(loss if size == batch.total else loss * (size / batch.total)).backward()
+        self.hardware.sum_gradients(self.parameters)
+
+
+@dataclass
+class Method:
+    """Fine-tuning. Other methods override a few of these hooks, and keep what a checkpoint must hold in `state`."""
+
+    run: Run
+    state: dict[str, Any] = field(default_factory=dict, init=False)
+
+    def stages(self) -> Sequence[int]:
+        """The tasks at which the network is trained and then tested."""
+        return range(len(self.run.tasks))
+
+    def begin(self) -> None:
+        """Before a task, and before its optimiser is made."""
+
+    def examples(self) -> Examples:
+        return self.run.feed.examples([self.run.task])
+
+    def batches(self, examples: Examples) -> Iterator[Batch]:
+        return self.run.feed.batches(examples, self.run.training.batch_size)
+
+    def logits(self, x: Tensor, head: int | Tensor) -> Tensor:
+        """In the class-incremental scenario `head` is always 0, and only the classes seen so far compete."""
+        logits, task = self.run.net(x, head), self.run.task
+        return logits[:, : task.offset + task.classes] if self.run.benchmark.scenario == "class" else logits
+
+    def loss(self, batch: Batch) -> Tensor:
+        return F.cross_entropy(self.logits(batch.x, batch.head), batch.y)
+
+    def backward(self, batch: Batch) -> None:
+        self.run.backward(self.loss, batch)
+
+    def end(self) -> None:
+        """After a task, and before the tests. The network is in evaluation mode."""
+
+
+def make_run(
+    model: Callable[..., nn.Module],
+    benchmark: Benchmark,
+    training: Training,
+    sets: Sequence[Data],
+    seed: int,
+    hardware: Hardware,
+) -> Run:
+    """The network has the whole stream's heads, so a run of fewer tasks is the start of the full one."""
+    tasks = make_tasks(benchmark, sets, seed)
+    torch.manual_seed(derive_seed(seed, "weights"))
+    net = hardware.place(model(benchmark.shape, head_sizes(tasks)))
+    return Run(net, tasks[: benchmark.tasks], benchmark, training, seed, hardware)
+
+
+def train(
+    method: Method,
+    saved: dict[str, Any] | None = None,
+    save: Callable[[dict[str, Any]], None] = lambda checkpoint: None,
+    progress: Callable[[float], None] = lambda fraction: None,
+) -> dict[str, list[Any]]:
+    """Learn the tasks in turn, from the start or from a checkpoint given to `save`, and return the run's log."""
+    run, stages = method.run, method.stages()
+    first_epoch, resumed = restore(method, saved) if saved else (0, None)
+    for stage in range(len(run.log["accuracy"]), len(stages)):
+        run.t, saved_at = stages[stage], time.monotonic()
+        if first_epoch == 0:
+            run.reseed("begin")
+            run.net.eval()
+            method.begin()
+        optimizer = make_optimizer(run, stage, resumed)
+        examples = method.examples()
+        epochs = run.training.epochs if optimizer else 0
+        for epoch in range(first_epoch, epochs):
+            assert optimizer
+            run.reseed(epoch, run.hardware.rank)
+            run.net.train()
+            steps = math.ceil(len(examples.labels) / run.training.batch_size)
+            with run.hardware.compiled(changing_parts(run.net)):
+                for step, batch in enumerate(method.batches(examples)):
+                    method.backward(batch)
+                    run.scaler.step(optimizer)
+                    run.scaler.update()
+                    for parameter in run.parameters:
+                        parameter.grad = None  # not zero, or momentum and weight decay would move unused heads
+                    progress((stage + (epoch + step / steps) / epochs) / len(stages))
+            finish_epoch(run, epoch)
+            if time.monotonic() - saved_at > SAVE_EVERY and epoch + 1 < epochs:
+                save(checkpoint(method, epoch + 1, optimizer))
+                saved_at = time.monotonic()
+        first_epoch, resumed, optimizer = 0, None, None
+        run.reseed("end")
+        run.net.eval()
+        method.end()
+        run.log["accuracy"].append([evaluate(method, task) for task in run.tasks[: run.t + 1]])
+        log_batch_norm(run)
+        if stage + 1 < len(stages):
+            save(checkpoint(method))
+    return run.log
+
+
+def make_optimizer(run: Run, stage: int, resumed: dict[str, Any] | None) -> torch.optim.Optimizer | None:
+    """A new optimiser and loss scale for each task. None if the network has nothing to train."""
+    settings, run.scaler = run.training, run.hardware.scaler()
+    run.parameters = [p for p in run.hardware.place(run.net).parameters() if p.requires_grad]
+    if not run.parameters:
+        return None
+    run.scaler.scale(torch.zeros((), device=run.hardware.device))  # wakes the scaler in a process that gets no images
+    options: dict[str, Any] = {
+        "lr": settings.lr * settings.lr_decay**stage,
+        "weight_decay": settings.weight_decay,
+        "fused": run.hardware.device.type in ("cpu", "cuda"),
+    }
+    optimizer: torch.optim.Optimizer
+    if settings.optimizer == "adam":
+        optimizer = torch.optim.Adam(run.parameters, **options)
+    elif settings.optimizer == "sgd":
+        optimizer = torch.optim.SGD(run.parameters, momentum=settings.momentum, **options)
+        for parameter in run.parameters if settings.momentum else []:
+            # The fused update fails when a head joins after the first step and has no buffer yet.
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    else:
+        raise InputError(f'There is no optimizer {settings.optimizer!r}. Use "sgd" or "adam".')
+    if resumed:
+        optimizer.load_state_dict(resumed["optimizer"])
+        if resumed["scaler"]:
+            run.scaler.load_state_dict(resumed["scaler"])
+    return optimizer
+
+
+def changing_parts(net: nn.Module) -> list[nn.Module]:
+    """What is worth compiling. A whole multi-head network would be compiled again for every head."""
+    part = net.nodes[-1] if isinstance(net, Growing) else net
+    return [part.body] if isinstance(part, Net) else list(part) if isinstance(part, nn.ModuleList) else [part]
+
+
+def finish_epoch(run: Run, epoch: int) -> None:
+    for buffer in run.net.buffers() if run.hardware.processes > 1 else []:
+        run.hardware.agree(buffer)  # each process has its own BN averages, and the first one's are kept
+    # Under fp16 a loss that is never finite leaves the weights alone, and halves the scale at every step.
+    if not torch.stack([p.detach().sum() for p in run.parameters]).isfinite().all() or run.scaler.get_scale() < 1e-6:
+        raise Diverged(f"diverged in epoch {epoch + 1} of task {run.t + 1}; try a lower --lr")
+
+
+@torch.no_grad()
+def evaluate(method: Method, task: Task) -> float:
+    """Test accuracy in percent. Processes that share the run share the images, and each image counts once."""
+    run = method.run
+    counts = torch.zeros(2, dtype=torch.long, device=run.hardware.device)
+    for batch in run.feed.in_order(run.feed.examples([task], test=True), shard=True):
+        if len(batch.y):
+            with run.hardware.autocast():
+                logits = method.logits(batch.x, batch.head)
+            counts += torch.stack([(logits.argmax(1) == batch.y).sum(), (~logits.amax(1).isfinite()).sum()])
+    correct, broken = run.hardware.sum(counts).tolist()
+    if broken:
+        raise Diverged(f"diverged in task {run.t + 1}: the outputs are not finite; try a lower --lr")
+    return 100 * correct / len(task.test)
+
+
+def log_batch_norm(run: Run) -> None:
+    """Keep the first BN layer after each task, so that its figures need no run of their own."""
+    layer = next((m for m in run.net.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)), None)
+    if layer is not None and isinstance(run.net, Net) and layer.affine and layer.track_running_stats:
+        names = {"mean": "running_mean", "variance": "running_var", "scale": "weight", "shift": "bias"}
+        values = {name: [float(f"{v:.4g}") for v in getattr(layer, key).tolist()] for name, key in names.items()}
+        run.log.setdefault("batch_norm", []).append(values)
+
+
+def checkpoint(method: Method, epoch: int = 0, optimizer: torch.optim.Optimizer | None = None) -> dict[str, Any]:
+    run = method.run
+    within = {"optimizer": optimizer.state_dict(), "scaler": run.scaler.state_dict()} if optimizer else None
+    return {"net": run.net.state_dict(), "method": method.state, "log": run.log, "epoch": epoch, "within_task": within}
+
+
+def restore(method: Method, saved: dict[str, Any]) -> tuple[int, dict[str, Any] | None]:
+    """Take what `checkpoint` kept out of `saved`, so that no second copy of the weights stays in memory."""
+    method.run.net.load_state_dict(saved.pop("net"))
+    method.run.hardware.place(method.run.net)
+    method.state, method.run.log = saved.pop("method"), saved.pop("log")
+    return saved.pop("epoch"), saved.pop("within_task")
+
+
+def average_accuracy(accuracy: Sequence[Sequence[float]]) -> float:
+    """`accuracy[t][i]` is task i after learning task t."""
+    return fmean(accuracy[-1])
+
+
+def learning_accuracy(accuracy: Sequence[Sequence[float]]) -> float:
+    return fmean(row[-1] for row in accuracy)
+
+
+def forgetting(accuracy: Sequence[Sequence[float]]) -> float:
+    """How far each task but the last ends below its best earlier accuracy. One task has nothing to forget."""
+    drops = [max(row[i] for row in accuracy[i:-1]) - accuracy[-1][i] for i in range(len(accuracy) - 1)]
+    return fmean(drops) if drops else 0.0
