@@ -43,10 +43,14 @@ class Task:
     train: Split
     test: Split
     transform: Transform | None = None
-    classes: int = 0
+    names: tuple[str, ...] = ()  # of its classes, in the order of the outputs
     head: int = 0
     offset: int = 0  # the head's output for the task's first class
     flip: bool = False
+
+    @property
+    def classes(self) -> int:
+        return len(self.names)
 
 
 class Batch(NamedTuple):

@@ -53,7 +53,7 @@ class Benchmark:
     flip: bool = False  # mirror at random in training, but for MNIST and Fashion-MNIST
     crop: bool = False  # stream image files, with random resized crops in training and the centre crop in testing
     start_at: int = 0  # the set that comes first; the earlier ones move to the end
-    tasks: int | None = None  # only so many of the stream's tasks
+    tasks: int | None = None  # at most so many of the stream's tasks
     train_per_class: int | None = None
     test_per_class: int | None = None
     holdout: bool = False  # test on a tenth of the training images, and leave the test split unread
@@ -123,11 +123,10 @@ def make_tasks(benchmark: Benchmark, sets: Sequence[Data], seed: int) -> list[Ta
             train, test = (replace(s, labels=torch.searchsorted(classes, s.labels) + offset) for s in (task.train, task.test))
             head = len(tasks) if benchmark.scenario == "task" else 0
             flip = benchmark.flip and data.name not in ("mnist", "fashion-mnist")
-            tasks.append(Task(train, test, task.transform, len(classes), head, offset, flip))
-    if len(tasks) < (benchmark.tasks or 1):
-        remedy = "Lower --tasks or --classes-per-task" if benchmark.classes_per_task else "Lower --tasks"
-        names = ", ".join(f"{data.name} ({len(data.classes)} classes)" for data in sets)
-        raise InputError(f"{names} gives {len(tasks)} tasks, and {benchmark.tasks or 1} are needed. {remedy}.")
+            names = tuple(data.classes[label] for label in classes.tolist())
+            tasks.append(Task(train, test, task.transform, names, head, offset, flip))
+    if not tasks:
+        raise InputError(f"{sets[0].name} has {len(sets[0].classes)} classes, too few for a task. Lower --classes-per-task.")
     return tasks
 
 

@@ -71,17 +71,18 @@ def describe_definition(thing: Any, seen: list[object]) -> object:
         return name
     seen.append(thing)
     if inspect.isclass(thing):
-        nodes, scope = [class_node(thing)], vars(sys.modules[thing.__module__])
-        closures = [closure(member) for member in vars(thing).values() if inspect.isfunction(member)]
+        node, scope = class_node(thing), vars(sys.modules[thing.__module__])
         given: list[object] = [thing.__bases__]
-        scope = scope | {key: value for variables in closures for key, value in variables.items()}
+        for method in written_methods(thing):
+            scope = scope | closure(method)
+            given += [method.__defaults__, method.__kwdefaults__]
     elif inspect.isfunction(thing):
-        nodes, scope = [function_node(thing.__code__)], thing.__globals__ | closure(thing)
+        node, scope = function_node(thing.__code__), thing.__globals__ | closure(thing)
         given = [thing.__defaults__, thing.__kwdefaults__]
     else:
         return name
     used: dict[str, object] = {}
-    return [[plain(node, scope, used, local_names(node)) for node in nodes], describe([given, used], seen)]
+    return [plain(node, scope, used, set()), describe([given, used], seen)]
 
 
 def closure(function: Any) -> dict[str, object]:
@@ -114,11 +115,19 @@ def function_node(code: CodeType) -> ast.AST:
     return found[-1]
 
 
+def file_of(kind: type) -> str:
+    return getattr(sys.modules.get(kind.__module__), "__file__", None) or kind.__module__
+
+
+def written_methods(kind: type) -> list[Any]:
+    """Not those that `dataclass` generates, which differ between Python versions."""
+    members = [inspect.unwrap(member) for member in vars(kind).values() if inspect.isfunction(member)]
+    return [member for member in members if member.__code__.co_filename == file_of(kind)]
+
+
 def class_node(kind: type) -> ast.AST:
-    methods = [member for member in vars(kind).values() if inspect.isfunction(member)]
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or kind.__module__
-    lines = [method.__code__.co_firstlineno for method in methods if method.__code__.co_filename == file]
-    found = [node for node in ast.walk(parse(file)) if isinstance(node, ast.ClassDef) and node.name == kind.__name__]
+    lines = [method.__code__.co_firstlineno for method in written_methods(kind)]
+    found = [node for node in ast.walk(parse(file_of(kind))) if isinstance(node, ast.ClassDef) and node.name == kind.__name__]
     found = [node for node in found if any(node.lineno <= line <= (node.end_lineno or 0) for line in lines)] or found
     return found[-1] if found else ast.Constant(kind.__name__)
 
@@ -136,6 +145,8 @@ def plain(node: Any, scope: dict[str, Any], used: dict[str, object], local: set[
         return [plain(item, scope, used, local) for item, text in zip(node, is_text, strict=True) if not text]
     if not isinstance(node, ast.AST):
         return repr(node)
+    if isinstance(node, ast.FunctionDef | ast.Lambda):
+        local = local | local_names(node)
     if isinstance(node, ast.Name) and node.id in scope and node.id not in local:
         used[node.id] = scope[node.id]
     if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):  # as in `models.cnn`

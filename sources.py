@@ -15,14 +15,14 @@ from errors import InputError
 from folders import named, read_folder
 from readers import Labelled
 
-# Training and test images of the complete sets.
+# Classes, training images and test images of the complete sets.
 COMPLETE = {
-    "cifar100": (50_000, 10_000),
-    "cifar10": (50_000, 10_000),
-    "mnist": (60_000, 10_000),
-    "fashion-mnist": (60_000, 10_000),
-    "tiny-imagenet": (100_000, 10_000),
-    "imagenet": (1_281_167, 50_000),
+    "cifar100": (100, 50_000, 10_000),
+    "cifar10": (10, 50_000, 10_000),
+    "mnist": (10, 60_000, 10_000),
+    "fashion-mnist": (10, 60_000, 10_000),
+    "tiny-imagenet": (200, 100_000, 10_000),
+    "imagenet": (1000, 1_281_167, 50_000),
 }
 NAMES = (*COMPLETE, "generated")
 
@@ -69,7 +69,7 @@ def assemble(name: str, classes: list[str], parts: list[Labelled], device: torch
         splits = list(hold_out(splits[0], 0.2, classes))
         notes.append(f"{name} has no test split: 20% of each class is held out, with seed 0")
     train, test = splits
-    if name in COMPLETE and (len(train), len(test)) != COMPLETE[name]:
+    if name in COMPLETE and (len(classes), len(train), len(test)) != COMPLETE[name]:
         notes.append(f"{name} is not the complete set: {len(train):,} training and {len(test):,} test images")
     return Data(name, train, test, classes, digest.hexdigest(), tuple(notes))
 

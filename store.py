@@ -20,7 +20,7 @@ from errors import InputError
 
 FORMAT = 1
 OWN_FILE_BYTES = 1 << 18  # a tensor of this size gets a file to itself
-RECORD_FIELDS = {"seed": int, "status": str, "finished": str, "precision": str, "params": int, "departures": list}
+RECORD_FIELDS = {"seed": int, "status": str, "finished": str, "precision": str, "params": int, "data_notes": list}
 
 Record = dict[str, Any]
 

@@ -1,0 +1,224 @@
+"""The papers' figures, drawn from a table's summary. Each function returns its figures by name."""
+
+import io
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+import store
+from tables import Summary
+
+Rows = list[dict[str, Any]]
+STYLE: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+    "text.parse_math": False,  # a $ in a name stays a $
+}
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")  # Okabe and Ito
+MARKERS = "osD^vPX*"
+
+
+def finished(summary: Summary) -> Rows:
+    return [row for row in summary["rows"] if row["runs"]]
+
+
+def grouped(rows: Rows, key: Callable[[dict[str, Any]], str]) -> dict[str, Rows]:
+    groups: dict[str, Rows] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def family(row: dict[str, Any]) -> str:
+    return re.split(r"[\s,-]", row["name"])[0]
+
+
+def canvas(rows: Rows, width: float, height: float, down: int = 1, across: int = 1) -> tuple[Figure, Any]:
+    """A figure whose foot says how its runs depart from the protocol."""
+    figure = Figure(figsize=(width, height), layout="constrained")
+    departures = dict.fromkeys(departure for row in rows for departure in row["departures"])
+    lines = [f"Departs from the protocol: {'; '.join(departures)}."] if departures else []
+    lines += dict.fromkeys(note for row in rows for note in row["notes"] if note.startswith("Mixed precision"))
+    if lines:
+        figure.supxlabel(textwrap.fill(" ".join(lines), int(width * 19)), fontsize=6.5, color="0.35")
+    return figure, figure.subplots(down, across, squeeze=False)
+
+
+def against_parameters(summary: Summary) -> dict[str, Figure]:
+    """Figures 1b and 1c: accuracy and forgetting against size, by family, with the published values hollow."""
+    figures, rows = {}, finished(summary)
+    for name, metric, label in (("fig1b", "average_accuracy", "Average accuracy"), ("fig1c", "forgetting", "Forgetting")):
+        if not rows:
+            break
+        figure, [[axes]] = canvas(rows, 5.2, 3.7)
+        for n, (kind, members) in enumerate(grouped(rows, family).items()):
+            style = {"color": COLOURS[n % 8], "marker": MARKERS[n % 8], "linestyle": "none"}
+            for row in members:
+                x, ours = row["params"] / 1e6, row[metric]
+                axes.errorbar(x, ours["mean"], ours["std"], capsize=2, **style)
+                short = row["name"].removeprefix(kind).strip(" -")
+                axes.annotate(short, (x, ours["mean"]), (5, 3), textcoords="offset points", fontsize=7)
+                if row["verdict"] and metric in (row["published"] or {}):
+                    axes.plot(x, row["published"][metric]["mean"], markerfacecolor="none", **style)
+            axes.plot([], [], label=kind, **style)
+        if any(row["verdict"] for row in rows):
+            axes.plot([], [], "o", color="0.4", markerfacecolor="none", label="published")
+        axes.set(xscale="log", xlabel="Parameters (millions)", ylabel=f"{label} (%)")
+        axes.margins(0.12)
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        figure.legend(loc="outside upper center", ncols=5)
+        figures[name] = figure
+    return figures
+
+
+def draw_curves(axes: Axes, rows: Rows) -> None:
+    for n, row in enumerate(rows):
+        curves = np.array([[np.mean(after) for after in run["accuracy"]] for run in row["runs"]])
+        tasks, mean, colour = [len(after) for after in row["runs"][0]["accuracy"]], curves.mean(0), COLOURS[n % 8]
+        line = ("-", "--", ":")[n // 8 % 3]
+        axes.plot(tasks, mean, line, color=colour, marker=MARKERS[n % 8], markersize=3, label=row["name"])
+        if len(curves) > 1:
+            spread = curves.std(0, ddof=1)
+            axes.fill_between(tasks, mean - spread, mean + spread, color=colour, alpha=0.15, linewidth=0)
+    axes.set(xlabel="Tasks learned", ylabel="Average accuracy so far (%)")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=7.5)
+
+
+def over_tasks(summary: Summary, name: str = "tasks") -> dict[str, Figure]:
+    """Average accuracy after each task, in a panel for each data set."""
+    panels = grouped(finished(summary), lambda row: " + ".join(row["settings"]["datasets"]))
+    if not panels:
+        return {}
+    figure, axes = canvas(finished(summary), 7, 0.3 + 3.4 * len(panels), down=len(panels))
+    for [panel], (data, rows) in zip(axes, panels.items(), strict=True):
+        draw_curves(panel, rows)
+        panel.set_title(data)
+    return {name: figure}
+
+
+def bars(summary: Summary, name: str = "bars") -> dict[str, Figure]:
+    """Each row's average accuracy and forgetting, with a tick at the published value."""
+    if not (rows := finished(summary)):
+        return {}
+    figure, [axes] = canvas(rows, 7.5, 1.4 + 0.3 * len(rows), across=2)
+    for panel, metric, colour in zip(axes, ("average_accuracy", "forgetting"), COLOURS, strict=False):
+        spreads = [row[metric]["std"] or np.nan for row in rows]
+        errors = None if np.isnan(spreads).all() else spreads
+        panel.barh(range(len(rows)), [row[metric]["mean"] for row in rows], 0.6, xerr=errors, color=colour, alpha=0.8)
+        compared = [(row["published"][metric]["mean"], y) for y, row in enumerate(rows) if row["verdict"] and metric in (row["published"] or {})]
+        if compared:
+            ticks = panel.plot(*zip(*compared, strict=True), "kd", markerfacecolor="white")
+            figure.legends = []
+            figure.legend(ticks, ["published"], loc="outside upper right")
+        panel.set_yticks(range(len(rows)), [row["name"] if panel is axes[0] else "" for row in rows])
+        panel.set(xlabel=f"{metric.replace('_', ' ').capitalize()} (%)", ylim=(len(rows) - 0.4, -0.6))
+    return {name: figure}
+
+
+def density(values: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """A Gaussian kernel density estimate, with Scott's bandwidth."""
+    width = max(values.std() * len(values) ** -0.2, 1e-4)
+    return np.exp(-0.5 * ((points[:, None] - values) / width) ** 2).mean(1) / (width * np.sqrt(2 * np.pi))
+
+
+def batch_norm(summary: Summary, names: dict[str, str]) -> dict[str, Figure]:
+    """The first BN layer over its channels, after four tasks of the first seed. `names` maps rows to figures."""
+    figures = {}
+    for row in finished(summary):
+        if not (layers := row["runs"][0].get("batch_norm")):
+            continue
+        figure, [axes] = canvas([row], 9, 2.9, across=4)
+        tasks = np.unique(np.linspace(0, len(layers) - 1, 4).round().astype(int))
+        for panel, key in zip(axes, ("mean", "variance", "scale", "shift"), strict=True):
+            values = np.array([layers[t][key] for t in tasks])
+            room = 0.2 * np.ptp(values) + 1e-3
+            points = np.linspace(values.min() - room, values.max() + room, 300)
+            for t, channels, colour in zip(tasks, values, COLOURS, strict=False):
+                panel.plot(points, density(channels, points), color=colour, label=f"after task {t + 1}")
+            panel.set_xlabel(("Running " if key in ("mean", "variance") else "Learned ") + key)
+            panel.locator_params(nbins=4)
+        axes[0].set_ylabel("Density over channels")
+        title = f"{row['name']}, seed {row['runs'][0]['seed']}"
+        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, title=title)
+        figures[names.get(row["name"], slug(row["name"]))] = figure
+    return figures
+
+
+def slug(name: str) -> str:
+    return re.sub(r"\W+", "-", name.replace("+", " plus ")).strip("-").lower()[:80]
+
+
+def walk(nodes: Rows, node: int = -1, depth: int = 0) -> list[tuple[int, int]]:
+    """Each node with its depth, parents first. The backbone is -1."""
+    children = [child for child, entry in enumerate(nodes) if entry["parent"] == node]
+    return [(node, depth), *(item for child in children for item in walk(nodes, child, depth + 1))]
+
+
+def describe_node(nodes: Rows, node: int) -> str:
+    if node < 0:
+        return "backbone"
+    parent, ratios = nodes[node]["parent"], nodes[node]["entropy_ratios"]
+    if not ratios:
+        return f"task {node + 1}"
+    return f"task {node + 1} ({ratios[parent]:.2f})" if parent >= 0 else f"task {node + 1} (lowest {min(ratios):.2f})"
+
+
+def tree_text(nodes: Rows) -> str:
+    lines = ["  " * depth + describe_node(nodes, node) for node, depth in walk(nodes)]
+    lines += ["", "The entropy ratio of each earlier head, from task 1 on, on the images of"]
+    lines += [f"task {t + 1}: " + " ".join(f"{r:.3f}" for r in node["entropy_ratios"]) for t, node in enumerate(nodes) if t]
+    return "\n".join(lines) + "\n"
+
+
+def grown_trees(summary: Summary) -> dict[str, Figure | str]:
+    """Figure 2: the tree of each row's first seed, as a picture and as text."""
+    figures: dict[str, Figure | str] = {}
+    for row in finished(summary):
+        if not (nodes := row["runs"][0].get("tree")):
+            continue
+        place = {node: (depth, line) for line, (node, depth) in enumerate(walk(nodes))}
+        figure, [[axes]] = canvas([row], 5.5, 1.5 + 0.24 * len(place))
+        for node, (x, y) in place.items():
+            if node >= 0:
+                from_x, from_y = place[nodes[node]["parent"]]
+                axes.plot([from_x, from_x, x], [from_y, y, y], color="0.6", linewidth=1, zorder=0)
+            axes.plot(x, y, "s" if node < 0 else "o", color=COLOURS[node < 0])
+            axes.annotate(describe_node(nodes, node), (x, y), (7, 0), textcoords="offset points", va="center")
+        axes.set(xlim=(-0.5, 1.3 * max(x for x, _ in place.values()) + 4), ylim=(len(place) - 0.5, -0.7))
+        axes.set_title(f"{row['name']}, seed {row['runs'][0]['seed']}\nIn brackets: the parent's entropy ratio", fontsize=9)
+        axes.set_axis_off()
+        name = f"fig2-{slug(row['name'])}"
+        figures |= {name: figure, f"{name}.txt": f"{row['name']}\n{'; '.join(row['departures'])}\n{tree_text(nodes)}"}
+    return figures
+
+
+def write(
+    makers: Sequence[Callable[[Summary], dict[str, Any]]], summary: Summary, out: Path, formats: Sequence[str] = ("png", "pdf")
+) -> list[str]:
+    """Save each figure in every format. Returns the names of the pictures in the first."""
+    names = []
+    with matplotlib.rc_context(STYLE):
+        for name, figure in (item for make in makers for item in make(summary).items()):
+            stem = f"{summary['name']}-{name}"
+            if isinstance(figure, str):
+                store.write(out / stem, figure.encode(errors="replace"), durable=False)
+                continue
+            for suffix in formats:
+                content = io.BytesIO()
+                figure.savefig(content, format=suffix, dpi=160)
+                store.write(out / f"{stem}.{suffix}", content.getvalue(), durable=False)
+            names.append(f"{stem}.{formats[0]}")
+    return names

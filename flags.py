@@ -1,0 +1,173 @@
+"""The command line of every script, and the rows that it asks for."""
+
+import argparse
+import difflib
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NoReturn
+
+import sources
+import weights
+from common import Benchmark, Training
+from errors import InputError
+from tables import Row, Table
+
+SMOKE = {"dataset": ["generated"], "tasks": 3, "epochs": 1, "train_per_class": 2, "test_per_class": 2, "weights": "none"}
+
+# The appendix of Architecture Matters, by the row's own data.
+SGD_GRID: dict[str, Sequence[float]] = {"momentum": (0, 0.8), "weight_decay": (0, 1e-4)}
+CIFAR_GRID = SGD_GRID | {"lr": (0.001, 0.005, 0.01, 0.05, 0.1), "lr_decay": (1, 0.8), "batch_size": (8, 16, 64, 128)}
+GRIDS = {
+    "mnist": SGD_GRID | {"lr": (0.001, 0.01, 0.05, 0.1), "batch_size": (16, 32, 64)},
+    "imagenet": SGD_GRID | {"lr": (0.005, 0.01, 0.05, 0.1), "lr_decay": (1, 0.75), "batch_size": (64, 256)},
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def number(kind: type, zero: bool = False) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if math.isfinite(value := kind(text)) and (value > 0 or (zero and value == 0)):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        wanted = f"{'a whole' if kind is int else 'a'} number {'from 0 up' if zero else 'above 0'}"
+        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}")
+
+    return parse
+
+
+def dataset(text: str) -> str:
+    if text.lower() in sources.NAMES:
+        return text.lower()
+    if not text or Path(text).expanduser().is_file():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder; unpack an archive and name its folder")
+    return str(Path(text).expanduser())
+
+
+def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace:
+    """The flags, with the preset's values wherever none was given."""
+    parser = Parser(description=table.doc, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    add, whole, real = parser.add_argument, number(int), number(float)
+    add("--preset", choices=("paper", "quick", "smoke"), default="paper", help="the protocol, minutes, or seconds")
+    add("--rows", nargs="+", metavar="NAME", help="names or globs; case and spaces do not matter")
+    add("--seeds", nargs="+", type=number(int, zero=True), metavar="N", help="default: 0 to 4, or 0 outside the protocol")
+    add("--dataset", nargs="+", type=dataset, metavar="NAME", help=f"{', '.join(sources.NAMES)}, or class folders")
+    add("--data-dir", type=lambda text: Path(text).expanduser(), default="data", metavar="DIR", help="default: data")
+    add("--out", type=lambda text: Path(text).expanduser(), default="runs", metavar="DIR", help="default: runs")
+    add("--tasks", type=whole, metavar="N", help="only the first N tasks")
+    add("--epochs", type=whole, metavar="N", help="epochs a task")
+    add("--lr", type=real, metavar="X", help="the learning rate")
+    add("--lr-decay", type=real, metavar="X", help="multiplies the rate after each task")
+    add("--batch-size", type=whole, metavar="N", help="images a step, over all processes")
+    add("--train-per-class", type=whole, metavar="N", help="at most N training images a class")
+    add("--test-per-class", type=whole, metavar="N", help="at most N test images a class")
+    add("--classes-per-task", type=whole, metavar="N", help="for streams that split the classes")
+    add("--image-size", type=whole, metavar="N", help="the side of the network's input")
+    add("--threads", type=whole, metavar="N", help="for each process; default: its share of the cores")
+    add("--report-only", action="store_true", help="print what is stored, with no training and no data")
+    add("--rerun", action="store_true", help="train stored runs again")
+    add("--search", action="store_true", help="try the paper's grid on held-out training images")
+    add("--data-parallel", action="store_true", help="share each run between the processes")
+    if any(row.weights for row in table.rows):
+        add("--weights", help="a torchvision name, a Hugging Face repository, a file, or none")
+        add("--save-trees", action="store_true", help="keep each tree that is trained, in OUT/trees")
+    parser.set_defaults(weights=None, save_trees=False)
+    flags = parser.parse_args(argv)
+
+    if flags.report_only and flags.rerun:
+        parser.error("--report-only trains nothing, so leave out either it or --rerun")
+    if flags.classes_per_task and not any(row.benchmark.classes_per_task for row in table.rows):
+        parser.error("no row here splits classes into tasks, so leave out --classes-per-task")
+    flags.given = {name for name, value in vars(flags).items() if value is not None}
+    for name, value in {"paper": {}, "quick": table.quick, "smoke": SMOKE}[flags.preset].items():
+        if name not in flags.given:
+            setattr(flags, name, value)
+    default_seeds = range(5 if flags.preset == "paper" and not flags.search else 1)
+    flags.seeds = list(dict.fromkeys(flags.seeds or default_seeds))
+    return flags
+
+
+def squash(name: str) -> str:
+    return "".join(name.casefold().split()).replace("×", "x")
+
+
+def select(rows: Sequence[Row], patterns: Sequence[str] | None) -> list[Row]:
+    """The rows named, in the table's order."""
+    by_name: dict[str, Row] = {}
+    for row in rows:
+        if by_name.setdefault(squash(row.name), row) is not row:
+            raise InputError(f"Two rows are named {row.name!r}, case and spaces aside. Rename one.")
+    chosen: set[str] = set()
+    for pattern in patterns or ["*"]:
+        wanted = squash(pattern)
+        matches = [wanted] if wanted in by_name else [name for name in by_name if fnmatchcase(name, wanted)]
+        if not matches:
+            nearest = by_name[difflib.get_close_matches(wanted, by_name, n=1, cutoff=0)[0]].name
+            raise InputError(f'There is no row "{pattern}". Did you mean "{nearest}"? --report-only lists them all.')
+        chosen.update(matches)
+    return [row for name, row in by_name.items() if name in chosen]
+
+
+def override(row: Row, flags: argparse.Namespace) -> Row:
+    """The row as the flags ask for it."""
+
+    def changes(settings: type[Training | Benchmark]) -> dict[str, Any]:
+        return {field.name: value for field in fields(settings) if (value := getattr(flags, field.name, None))}
+
+    own, changed = row.benchmark, changes(Benchmark)
+    if not own.classes_per_task:
+        changed.pop("classes_per_task", None)
+    elif flags.preset == "smoke":
+        changed.setdefault("classes_per_task", min(5, own.classes_per_task))
+    if flags.image_size:
+        changed["shape"] = (own.shape[0], flags.image_size, flags.image_size)
+    if flags.dataset:
+        changed["datasets"] = tuple(flags.dataset) * (len(own.datasets) if flags.dataset == ["generated"] else 1)
+        changed["classes"] = sources.COMPLETE.get(flags.dataset[0], (own.classes,))[0]
+    return replace(
+        row,
+        training=replace(row.training, **changes(Training)),
+        benchmark=replace(own, **changed),
+        weights=row.weights and (flags.weights or row.weights),
+    )
+
+
+def candidates(table: Table, own: Row, row: Row, flags: argparse.Namespace) -> list[Row]:
+    """`row` at its own settings, then at every other point of the grid. A flag pins its axis."""
+    grid = table.grid or GRIDS.get(own.benchmark.datasets[0], CIFAR_GRID)
+    axes = {name: values for name, values in grid.items() if getattr(flags, name, None) is None}
+    points: list[dict[str, Any]] = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    trainings = dict.fromkeys([row.training, *(replace(row.training, **point) for point in points)])
+    benchmark = replace(row.benchmark, holdout=True, tasks=row.benchmark.tasks or table.search_tasks)
+    return [replace(row, training=training, benchmark=benchmark) for training in trainings]
+
+
+def settings(row: Row) -> dict[str, Any]:
+    """A row's settings as plain values."""
+    benchmark = {field.name: getattr(row.benchmark, field.name) for field in fields(Benchmark) if field.name != "stream"}
+    benchmark["datasets"] = [sources.short_name(name) for name in row.benchmark.datasets]
+    return asdict(row.training) | benchmark | {"weights": row.weights and weights.short_name(row.weights)}
+
+
+def departures(own: Row, row: Row) -> list[str]:
+    """How `row` differs from the script's own, as in "epochs 2 in place of 10"."""
+
+    def show(value: Any) -> str:
+        return "all" if value is None else {list: " + ", tuple: "×"}.get(type(value), "").join(map(str, listed(value)))
+
+    def listed(value: Any) -> Sequence[Any]:
+        return value if isinstance(value, list | tuple) else [value]
+
+    before, after = settings(own), settings(row)
+    changed = [name for name in after if after[name] != before[name] and name not in ("classes", "holdout")]
+    labels = {name: "data" if name == "datasets" else name.replace("_", " ") for name in changed}
+    return [f"{label} {show(after[name])} in place of {show(before[name])}" for name, label in labels.items()]

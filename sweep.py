@@ -1,0 +1,236 @@
+"""Run a table: each process claims whole runs until none is left, and the first one reports."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from datetime import UTC, datetime
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from filelock import Timeout
+
+import flags as command_line
+import plan
+import progress
+import report
+import store
+import trees
+from common import average_accuracy, make_run, train
+from errors import Diverged, InputError
+from hardware import Hardware, choose_hardware
+from models import Tree
+from plan import Job
+from tables import Table
+
+
+def record_path(out: Path, job: Job) -> Path:
+    return out / "records" / f"{job.id}.json"
+
+
+def work_path(out: Path, job: Job, kind: str) -> Path:
+    """A run's "checkpoint", its "progress", or its "again" mark, which says that its record is to be replaced."""
+    return out / "work" / f"{job.id}.{kind}"
+
+
+def pending(out: Path, job: Job) -> bool:
+    return work_path(out, job, "again").exists() or not record_path(out, job).exists()
+
+
+def clear_work(out: Path, job: Job) -> None:
+    store.drop_checkpoint(work_path(out, job, "checkpoint"))
+    work_path(out, job, "progress").unlink(missing_ok=True)
+
+
+def review(out: Path, job: Job, rerun: bool) -> None:
+    """Decide, once for the launch, whether a stored run is trained again. A divergence would only repeat itself."""
+    with suppress(Timeout), store.claim(out, job.id):
+        record = store.read_record(record_path(out, job))
+        if record and (rerun or record["status"] == "failed"):
+            work_path(out, job, "again").touch()
+        if rerun or not pending(out, job):
+            clear_work(out, job)
+
+
+@cache
+def commit() -> str | None:
+    here = Path(__file__).parent
+    if not (here / ".git").exists():
+        return None
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=10"]
+        return subprocess.run(command, cwd=here, capture_output=True, text=True, check=True).stdout.strip()
+    return None
+
+
+def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[str, Any]:
+    """Train one run from its last checkpoint, and return its part of the record."""
+    row, folder, first = job.row, work_path(flags.out, job, "checkpoint"), hardware.rank == 0
+    model = partial(row.model, pretrained=plan.load_weights(row.weights)) if row.weights else row.model
+    if hardware.compiler:
+        torch.compiler.reset()  # or earlier runs would use up the number of recompilations allowed
+    run = make_run(model, row.benchmark, row.training, job.sets, job.seed, hardware)
+    saved = store.load_checkpoint(folder, hardware.device)
+    start = time.monotonic() - (saved["seconds"] if saved else 0)
+    if saved and first:
+        print(f"{job.label}: going on at task {len(saved['log']['accuracy']) + 1}, epoch {saved['epoch'] + 1}", flush=True)
+
+    def save(state: dict[str, Any]) -> None:
+        if first:
+            store.save_checkpoint(folder, state | {"seconds": time.monotonic() - start})
+
+    tell = progress.reporter(work_path(flags.out, job, "progress")) if first else lambda fraction: None
+    log = train(row.method(run), saved, save, tell)
+    if flags.save_trees and first and isinstance(run.net, Tree):
+        trees.save(run.net, flags.out / "trees" / f"{job.id}.safetensors")
+    names = [list(task.names) for task in run.tasks]
+    return {"status": "done", "seconds": round(time.monotonic() - start, 1), "tasks": len(names), "classes": names} | log
+
+
+def attempt(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[str, Any]:
+    """One run's failure does not stop the others. Bad input and a failing disk do."""
+    try:
+        return train_job(job, flags, hardware)
+    except Diverged as error:
+        return {"status": "diverged", "cause": str(error)}
+    except (InputError, OSError):
+        raise
+    except Exception as error:
+        if hardware.processes > 1:  # the others wait in a collective, and only the launcher can release them
+            raise
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+            return {"status": "failed", "cause": "out of memory; try a lower --batch-size, or --data-parallel"}
+        traceback.print_exc()
+        return {"status": "failed", "cause": traceback.format_exception_only(error)[0].splitlines()[0]}
+
+
+def finish(job: Job, out: Path, hardware: Hardware, result: dict[str, Any]) -> None:
+    path = record_path(out, job)
+    about = {
+        "row": job.row.name,
+        "seed": job.seed,
+        "settings": command_line.settings(job.row),
+        "data_notes": job.notes,
+        "params": job.size.params,
+        "precision": hardware.precision,
+        "compiler": hardware.compiler,
+        "hardware": hardware.name(),
+        "threads": torch.get_num_threads(),
+        "processes": hardware.processes,
+        "torch": str(torch.__version__),
+        "commit": commit(),
+        "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
+    }
+    if (old := store.read_record(path)) and old["status"] == "done":
+        store.write(path.with_suffix(".replaced"), path.read_bytes())
+    store.write_record(path, about | result)
+    work_path(out, job, "again").unlink(missing_ok=True)
+    if result["status"] != "failed":
+        clear_work(out, job)
+
+
+def claim_next(jobs: list[Job], out: Path, held: ExitStack) -> int:
+    """The place of a run that is now held, -1 if other processes hold all that remain, or -2 if none remains."""
+    waiting = [place for place, job in enumerate(jobs) if pending(out, job)]
+    for place in waiting:
+        with suppress(Timeout), ExitStack() as trying:
+            trying.enter_context(store.claim(out, jobs[place].id))
+            if pending(out, jobs[place]):
+                held.push(trying.pop_all())
+                return place
+    return -1 if waiting else -2
+
+
+def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None:
+    """An idle process stays until all is done: it takes over from one that dies, and no launcher is left waiting."""
+    while True:
+        with ExitStack() as held:
+            choice = claim_next(jobs, flags.out, held) if hardware.rank == 0 else 0
+            place = int(hardware.agree(torch.tensor(choice, device=hardware.device)))
+            if place == -2:
+                return
+            if place == -1:
+                time.sleep(0.5)
+                continue
+            result = attempt(jobs[place], flags, hardware)
+            if hardware.rank == 0:
+                finish(jobs[place], flags.out, hardware, result)
+
+
+def stored_paths(out: Path, flags: argparse.Namespace, precision: str) -> list[Path]:
+    seeds = flags.seeds if "seeds" in flags.given else ["*"]
+    return [path for seed in seeds for path in (out / "records").glob(f"*-seed{seed}-{precision}-*.json")]
+
+
+def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 1 if a run has failed."""
+    flags = command_line.parse(table, argv)
+    accelerator, out = Accelerator(), flags.out
+    hardware = choose_hardware(accelerator, flags.threads, flags.data_parallel)
+    first, planned = accelerator.is_main_process, plan.entries(table, flags)
+    store.make_folders(out)
+    commit()  # now, and not after hours in which the checkout may have moved on
+    jobs = [] if flags.report_only else plan.jobs(table, planned, flags, hardware)
+    paths = stored_paths(out, flags, hardware.precision) if flags.report_only else [record_path(out, job) for job in jobs]
+
+    def publish(figures: bool) -> tuple[str, bool]:
+        plan.collect(planned, paths)
+        return report.write(table, planned, out, flags.search, figures)
+
+    published_at = 0.0
+
+    def finished(job: Job) -> str:
+        nonlocal published_at
+        if time.monotonic() - published_at > 0.02 * len(jobs):  # a search has thousands of records to read
+            publish(figures=False)
+            published_at = time.monotonic()
+        record = store.read_record(record_path(out, job)) or {}
+        done = record.get("status") == "done"
+        outcome = f"average accuracy {average_accuracy(record['accuracy']):.1f}" if done else record.get("cause")
+        return report.printable(f"{job.label}: {outcome}")
+
+    for job in jobs if first else []:
+        review(out, job, flags.rerun)
+    to_do = [job for job in jobs if pending(out, job)]
+    if first and not flags.report_only:
+        what = f"Search of {len(planned)} settings" if flags.search else "Plan"
+        print(
+            f"{table.title}\n{what}: {len(jobs)} runs, {len(jobs) - len(to_do)} stored, {len(to_do)} to train. "
+            f"Device: {hardware.device.type}, {hardware.name()}, {hardware.precision}; "
+            f"processes × threads: {accelerator.num_processes} × {torch.get_num_threads()}.",
+            flush=True,
+        )
+        for line in dict.fromkeys([*(e.skipped for e in planned if e.skipped), *(n for job in jobs for n in job.notes)]):
+            print(report.printable(f"Note: {line}"), flush=True)
+    accelerator.wait_for_everyone()
+    with progress.showing(to_do, out / "work", partial(pending, out), finished) if first and to_do else nullcontext():
+        work(jobs, flags, hardware)
+    accelerator.end_training()
+    if not first:
+        return 0
+    text, failed = publish(figures=True)
+    print(text)
+    return int(failed and not flags.report_only)
+
+
+def main(table: Table) -> None:
+    first = os.environ.get("RANK", "0") == "0"
+    try:
+        sys.exit(run_table(table))
+    except (InputError, OSError) as error:
+        time.sleep(0 if first else 5)  # the first process usually meets the same error, and one message is enough
+        remedy = "" if isinstance(error, InputError) else ". Put that right and run the same command to go on."
+        print(report.printable(f"Error: {error}{remedy}"), file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        if first:
+            command = "the same command without --rerun" if "--rerun" in sys.argv else "the same command"
+            print(f"\nStopped. Finished tasks are saved: run {command} to go on.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,140 @@
+"""A tree outside a table: make one, grow it by a task, predict with it, save it and load it.
+
+Images are uint8 tensors or arrays of shape (N, 3, H, W) or (N, 1, H, W), at any size. Tasks count from 0.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+import store
+import weights as pretrained_weights
+from batches import Feeder, Split, Task
+from common import TREE_CIFAR100, Run, Training, derive_seed, train
+from errors import InputError
+from hardware import Hardware
+from methods import GrowTree
+from models import Tree, resnet18
+
+FORMAT = 1
+OPTIONS = ("shape", "batch_norm", "inner", "drop", "lda_weight")
+TRAINING = Training(lr=1e-3, batch_size=128, epochs=4, weight_decay=1e-6, optimizer="adam")
+
+
+def new(weights: str = pretrained_weights.PAPER, **options: Any) -> Tree:
+    """A `tree+` with no tasks. `weights` is as for --weights, and `options` are those of `models.Tree`."""
+    options = {"batch_norm": True, "drop": 0.0} | options
+    return Tree(TREE_CIFAR100.shape, [], pretrained_weights.load(weights), **options).eval()
+
+
+def as_images(images: Tensor | np.ndarray) -> Tensor:
+    pixels = torch.from_numpy(images.copy()) if isinstance(images, np.ndarray) else images
+    if not isinstance(pixels, Tensor):
+        raise InputError(f"Images must be one tensor or array, not a {type(images).__name__}. Stack them.")
+    if pixels.dtype != torch.uint8 or pixels.dim() != 4 or pixels.shape[1] not in (1, 3) or not pixels.numel():
+        raise InputError(
+            f"Images must be uint8 of shape (N, 3, H, W) or (N, 1, H, W), not {pixels.dtype} of shape {tuple(pixels.shape)}. "
+            "Use images[None] for one image, and permute(0, 3, 1, 2) if the channels come last."
+        )
+    return pixels
+
+
+def hardware_of(tree: Tree) -> Hardware:
+    return Hardware(tree.lda.scatter.device)
+
+
+def grow(
+    tree: Tree,
+    images: Tensor | np.ndarray,
+    labels: Tensor | np.ndarray | Sequence[int],
+    training: Training = TRAINING,
+    flip: bool = True,
+    seed: int = 0,
+    **rule: Any,
+) -> int:
+    """Learn one more task, whose labels count from 0, and return its number. `rule` holds `GrowTree`'s options."""
+    pixels, targets, number = as_images(images), torch.as_tensor(labels).cpu(), len(tree.nodes)
+    classes = targets.unique().tolist()
+    if targets.shape != (len(pixels),) or len(classes) < 2 or classes != list(range(len(classes))):
+        raise InputError("Give one label for each image, using every number from 0 up, and at least two classes.")
+    split = Split(pixels, torch.arange(len(pixels)), targets.long())
+    task = Task(split, split[:1], names=tuple(map(str, classes)), head=number, flip=flip)
+    run = Run(tree, [task], TREE_CIFAR100, training, derive_seed(seed, number), hardware_of(tree))
+    run.feed.shape = tree.shape
+    before = {name: value.clone() for name, value in tree.lda.state_dict().items()}
+    try:
+        train(GrowTree(run, **rule))
+    except BaseException:  # Ctrl-C or a divergence leaves the tree with the tasks that it had
+        del tree.nodes[number:], tree.classes[number:], tree.parents[number:]
+        for name, value in before.items():
+            setattr(tree.lda, name, value)
+        raise
+    return number
+
+
+@torch.no_grad()
+def predict(tree: Tree, images: Tensor | np.ndarray, task: int | None = None) -> tuple[Tensor, Tensor]:
+    """Each image's task and its label within that task. With no `task`, the tree picks it."""
+    pixels, count = as_images(images), len(tree.nodes)
+    if not count:
+        raise InputError("This tree has no tasks yet. Grow it first.")
+    if task is not None and task not in range(count):
+        raise InputError(f"There is no task {task!r}. Give one from 0 to {count - 1}, or none.")
+    hardware = hardware_of(tree)
+    feed = Feeder(tree.shape, TREE_CIFAR100.mean, TREE_CIFAR100.std, False, hardware)
+    hardware.place(tree).eval()
+    inputs = (feed.prepare(part) for part in pixels.split(64))
+    if task is not None:
+        labels = torch.cat([tree(x, int(task)).argmax(1) for x in inputs]).cpu()
+        return torch.full_like(labels, task), labels
+    best = torch.cat([tree.logits_without_task(x).argmax(1) for x in inputs]).cpu()
+    starts = torch.tensor([0, *tree.classes]).cumsum(0)
+    tasks = torch.searchsorted(starts, best, right=True) - 1
+    return tasks, best - starts[tasks]
+
+
+def checksum(tensors: dict[str, Tensor], options: str) -> str:
+    digest = hashlib.sha256(options.encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].numpy().tobytes())
+    return digest.hexdigest()
+
+
+def save(tree: Tree, path: str | Path) -> None:
+    """One safetensors file, which holds all that loading and growing need."""
+    tensors = {name: value.cpu().contiguous() for name, value in tree.state_dict().items()}
+    more = {"shrinkage": tree.lda.shrinkage, "pretrained": tree.pretrained}
+    options = json.dumps({name: getattr(tree, name) for name in OPTIONS} | more)
+    metadata = {"tree_format": str(FORMAT), "options": options, "sha256": checksum(tensors, options)}
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    store.write(Path(path), safetensors.torch.save(tensors, metadata))
+
+
+def load(path: str | Path) -> Tree:
+    """The tree, on the CPU. `tree.to(device)` moves it."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        if (version := int(metadata["tree_format"])) > FORMAT:
+            raise InputError(f"{path} has format {version}, and this version reads {FORMAT}. Update the code.")
+        tensors = safetensors.torch.load_file(path)
+        if checksum(tensors, metadata["options"]) != metadata["sha256"]:
+            raise ValueError("its checksum is wrong")
+        options = json.loads(metadata["options"])
+        stand_in = resnet18(None, batch_norm=True).state_dict() if options.pop("pretrained") else None
+        tree = Tree(tuple(options.pop("shape")), [], stand_in, **options)
+        tree.load_state_dict(tensors)
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"There is no saved tree at {path}. Check the path.") from None
+    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
+        raise InputError(f"{path} is damaged or is not a saved tree. Restore it from a copy, or save it again.") from error
+    return tree.eval()

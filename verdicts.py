@@ -1,0 +1,60 @@
+"""Whether our runs agree with a published row, and whether they bear out a claim. All values are in percent."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from tables import Published
+
+CLOSE = 2.0  # points within which a row matches
+ONE_SEED_SPREADS, ONE_SEED_POINTS = 4, 3.0  # one seed decides only beyond both
+PAPER_SEEDS = 5
+STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)  # two-sided, by degrees of freedom
+
+
+def margin(values: Sequence[float]) -> float:
+    """Half the width of the 95% interval of the mean. Above 11 seeds it is a little too wide."""
+    return STUDENT_95[min(len(values) - 1, len(STUDENT_95)) - 1] * stdev(values) / math.sqrt(len(values))
+
+
+def one_seed_margin(spread: float | None) -> float:
+    return max(ONE_SEED_POINTS, ONE_SEED_SPREADS * (spread or 0))
+
+
+def seed_spread(published: Published | None, metric: str) -> float | None:
+    """The ± that Architecture Matters gives for learning accuracy is over tasks, so average accuracy's stands in."""
+    value = getattr(published, "average_accuracy" if metric == "learning_accuracy" else metric, None)
+    return value[1] if value else None
+
+
+def impossible(published: Published, tasks: int) -> bool:
+    """The definitions force forgetting ≥ (learning − average accuracy) × T/(T − 1). Each is rounded to 0.1."""
+    if not (published.forgetting and published.learning_accuracy) or tasks < 2:
+        return False
+    least = (published.learning_accuracy[0] - published.average_accuracy[0] - 0.1) * tasks / (tasks - 1)
+    return published.forgetting[0] + 0.05 < least
+
+
+def judge_value(values: Sequence[float], mean: float, spread: float | None) -> str:
+    gap = abs(fmean(values) - mean)
+    if len(values) == 1:
+        return "differs" if gap > one_seed_margin(spread) else "undecided"
+    if gap <= CLOSE:
+        return "matches"
+    theirs = 2 * stdev(values) if spread is None else STUDENT_95[PAPER_SEEDS - 2] * spread / math.sqrt(PAPER_SEEDS)
+    return "differs" if gap > math.hypot(margin(values), theirs) else "undecided"
+
+
+def judge_row(ours: dict[str, Sequence[float]], published: Published) -> str:
+    """A row differs if any number does, and matches if all do."""
+    numbers = {metric: value for metric in ours if ours[metric] and (value := getattr(published, metric, None))}
+    found = {judge_value(ours[metric], mean, seed_spread(published, metric)) for metric, (mean, _) in numbers.items()}
+    return next(verdict for verdict in ("differs", "undecided", "matches") if verdict in found)
+
+
+def judge_claim(differences: Sequence[float], spread: float | None, within: float | None = None) -> str:
+    """`differences` are the higher row less the lower, seed by seed."""
+    mean = fmean(differences)
+    doubt = margin(differences) if len(differences) > 1 else one_seed_margin(spread)
+    support = mean if within is None else within - abs(mean)
+    return "holds" if support > doubt else "fails" if support < -doubt else "undecided"
