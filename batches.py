@@ -114,7 +114,9 @@ class Feeder:
     rng: torch.Generator = field(default_factory=torch.Generator)
 
     def __post_init__(self) -> None:
-        self.shift, self.scale = (255 * torch.tensor(v).view(-1, 1, 1).to(self.hardware.device) for v in (self.mean, self.std))
+        self.shift, self.scale = (
+            255 * torch.tensor(v).view(-1, 1, 1).to(self.hardware.device) for v in (self.mean, self.std)
+        )
 
     def examples(self, tasks: Sequence[Task], test: bool = False) -> Examples:
         """Gather tasks when they are needed. Their transforms are applied here, the same for training and testing."""
@@ -125,7 +127,9 @@ class Feeder:
             paths = np.concatenate([split.images[split.index.numpy()] for split in splits])
             images = Files(paths, owners, [task.transform for task in tasks], self.shape[1], self.crop)
         elif any(isinstance(split.images, np.ndarray) for split in splits):
-            raise InputError("A streamed set and one in memory cannot be trained on jointly. Merge them into one folder.")
+            raise InputError(
+                "A streamed set and one in memory cannot be trained on jointly. Merge them into one folder."
+            )
         else:
             parts = [torch.as_tensor(split.images)[split.index].to(device) for split in splits]
             parts = [task.transform(part) if task.transform else part for task, part in zip(tasks, parts, strict=True)]

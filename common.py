@@ -118,15 +118,21 @@ def make_tasks(benchmark: Benchmark, sets: Sequence[Data], seed: int) -> list[Ta
         for task in benchmark.stream(data, benchmark, rng):
             classes = task.train.labels.unique()
             if not len(task.test) or not torch.isin(task.test.labels, classes).all():
-                raise InputError(f"Task {len(tasks) + 1} needs test images, all of classes that it trains on. Add them.")
+                raise InputError(
+                    f"Task {len(tasks) + 1} needs test images, all of classes that it trains on. Add them."
+                )
             offset = sum(earlier.classes for earlier in tasks) if benchmark.scenario == "class" else 0
-            train, test = (replace(s, labels=torch.searchsorted(classes, s.labels) + offset) for s in (task.train, task.test))
+            train, test = (
+                replace(s, labels=torch.searchsorted(classes, s.labels) + offset) for s in (task.train, task.test)
+            )
             head = len(tasks) if benchmark.scenario == "task" else 0
             flip = benchmark.flip and data.name not in ("mnist", "fashion-mnist")
             names = tuple(data.classes[label] for label in classes.tolist())
             tasks.append(Task(train, test, task.transform, names, head, offset, flip))
     if not tasks:
-        raise InputError(f"{sets[0].name} has {len(sets[0].classes)} classes, too few for a task. Lower --classes-per-task.")
+        raise InputError(
+            f"{sets[0].name} has {len(sets[0].classes)} classes, too few for a task. Lower --classes-per-task."
+        )
     return tasks
 
 
@@ -240,18 +246,14 @@ def train(
         optimizer = make_optimizer(run, stage, resumed)
         examples = method.examples()
         epochs = run.training.epochs if optimizer else 0
+        steps = math.ceil(len(examples.labels) / run.training.batch_size)
         for epoch in range(first_epoch, epochs):
-            assert optimizer
             run.reseed(epoch, run.hardware.rank)
             run.net.train()
-            steps = math.ceil(len(examples.labels) / run.training.batch_size)
-            with run.hardware.compiled(changing_parts(run.net)):
+            with run.hardware.tuned(changing_parts(run.net)):
                 for step, batch in enumerate(method.batches(examples)):
                     method.backward(batch)
-                    run.scaler.step(optimizer)
-                    run.scaler.update()
-                    for parameter in run.parameters:
-                        parameter.grad = None  # not zero, or momentum and weight decay would move unused heads
+                    update(run, optimizer)
                     progress((stage + (epoch + step / steps) / epochs) / len(stages))
             finish_epoch(run, epoch)
             if time.monotonic() - saved_at > SAVE_EVERY and epoch + 1 < epochs:
@@ -297,8 +299,21 @@ def make_optimizer(run: Run, stage: int, resumed: dict[str, Any] | None) -> torc
     return optimizer
 
 
+def update(run: Run, optimizer: Any) -> None:
+    settings, used = run.training, [p for p in run.parameters if p.grad is not None]
+    if settings.optimizer == "sgd" and not (settings.momentum or settings.weight_decay or run.scaler.is_enabled()):
+        # The same step as the optimiser's, whose bookkeeping takes three times as long as a small network's update.
+        with torch.no_grad():
+            torch._foreach_sub_(used, [p.grad for p in used], alpha=optimizer.param_groups[0]["lr"])  # type: ignore[misc]
+    else:
+        run.scaler.step(optimizer)
+        run.scaler.update()
+    for parameter in used:
+        parameter.grad = None  # not zero, or momentum and weight decay would move the heads that a batch leaves out
+
+
 def changing_parts(net: nn.Module) -> list[nn.Module]:
-    """What is worth compiling. A whole multi-head network would be compiled again for every head."""
+    """What is worth tuning. A whole multi-head network would be compiled again for every head."""
     part = net.nodes[-1] if isinstance(net, Growing) else net
     return [part.body] if isinstance(part, Net) else list(part) if isinstance(part, nn.ModuleList) else [part]
 

@@ -58,7 +58,10 @@ def canvas(rows: Rows, width: float, height: float, down: int = 1, across: int =
 def against_parameters(summary: Summary) -> dict[str, Figure]:
     """Figures 1b and 1c: accuracy and forgetting against size, by family, with the published values hollow."""
     figures, rows = {}, finished(summary)
-    for name, metric, label in (("fig1b", "average_accuracy", "Average accuracy"), ("fig1c", "forgetting", "Forgetting")):
+    for name, metric, label in (
+        ("fig1b", "average_accuracy", "Average accuracy"),
+        ("fig1c", "forgetting", "Forgetting"),
+    ):
         if not rows:
             break
         figure, [[axes]] = canvas(rows, 5.2, 3.7)
@@ -118,7 +121,11 @@ def bars(summary: Summary, name: str = "bars") -> dict[str, Figure]:
         spreads = [row[metric]["std"] or np.nan for row in rows]
         errors = None if np.isnan(spreads).all() else spreads
         panel.barh(range(len(rows)), [row[metric]["mean"] for row in rows], 0.6, xerr=errors, color=colour, alpha=0.8)
-        compared = [(row["published"][metric]["mean"], y) for y, row in enumerate(rows) if row["verdict"] and metric in (row["published"] or {})]
+        compared = [
+            (row["published"][metric]["mean"], y)
+            for y, row in enumerate(rows)
+            if row["verdict"] and metric in (row["published"] or {})
+        ]
         if compared:
             ticks = panel.plot(*zip(*compared, strict=True), "kd", markerfacecolor="white")
             figure.legends = []
@@ -179,7 +186,9 @@ def describe_node(nodes: Rows, node: int) -> str:
 def tree_text(nodes: Rows) -> str:
     lines = ["  " * depth + describe_node(nodes, node) for node, depth in walk(nodes)]
     lines += ["", "The entropy ratio of each earlier head, from task 1 on, on the images of"]
-    lines += [f"task {t + 1}: " + " ".join(f"{r:.3f}" for r in node["entropy_ratios"]) for t, node in enumerate(nodes) if t]
+    lines += [
+        f"task {t + 1}: " + " ".join(f"{r:.3f}" for r in node["entropy_ratios"]) for t, node in enumerate(nodes) if t
+    ]
     return "\n".join(lines) + "\n"
 
 
@@ -198,7 +207,9 @@ def grown_trees(summary: Summary) -> dict[str, Figure | str]:
             axes.plot(x, y, "s" if node < 0 else "o", color=COLOURS[node < 0])
             axes.annotate(describe_node(nodes, node), (x, y), (7, 0), textcoords="offset points", va="center")
         axes.set(xlim=(-0.5, 1.3 * max(x for x, _ in place.values()) + 4), ylim=(len(place) - 0.5, -0.7))
-        axes.set_title(f"{row['name']}, seed {row['runs'][0]['seed']}\nIn brackets: the parent's entropy ratio", fontsize=9)
+        axes.set_title(
+            f"{row['name']}, seed {row['runs'][0]['seed']}\nIn brackets: the parent's entropy ratio", fontsize=9
+        )
         axes.set_axis_off()
         name = f"fig2-{slug(row['name'])}"
         figures |= {name: figure, f"{name}.txt": f"{row['name']}\n{'; '.join(row['departures'])}\n{tree_text(nodes)}"}
@@ -206,7 +217,10 @@ def grown_trees(summary: Summary) -> dict[str, Figure | str]:
 
 
 def write(
-    makers: Sequence[Callable[[Summary], dict[str, Any]]], summary: Summary, out: Path, formats: Sequence[str] = ("png", "pdf")
+    makers: Sequence[Callable[[Summary], dict[str, Any]]],
+    summary: Summary,
+    out: Path,
+    formats: Sequence[str] = ("png", "pdf"),
 ) -> list[str]:
     """Save each figure in every format. Returns the names of the pictures in the first."""
     names = []

@@ -16,7 +16,14 @@ from common import Benchmark, Training
 from errors import InputError
 from tables import Row, Table
 
-SMOKE = {"dataset": ["generated"], "tasks": 3, "epochs": 1, "train_per_class": 2, "test_per_class": 2, "weights": "none"}
+SMOKE = {
+    "dataset": ["generated"],
+    "tasks": 3,
+    "epochs": 1,
+    "train_per_class": 2,
+    "test_per_class": 2,
+    "weights": "none",
+}
 
 # The appendix of Architecture Matters, by the row's own data.
 SGD_GRID: dict[str, Sequence[float]] = {"momentum": (0, 0.8), "weight_decay": (0, 1e-4)}
@@ -59,7 +66,13 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
     add, whole, real = parser.add_argument, number(int), number(float)
     add("--preset", choices=("paper", "quick", "smoke"), default="paper", help="the protocol, minutes, or seconds")
     add("--rows", nargs="+", metavar="NAME", help="names or globs; case and spaces do not matter")
-    add("--seeds", nargs="+", type=number(int, zero=True), metavar="N", help="default: 0 to 4, or 0 outside the protocol")
+    add(
+        "--seeds",
+        nargs="+",
+        type=number(int, zero=True),
+        metavar="N",
+        help="default: 0 to 4, or 0 outside the protocol",
+    )
     add("--dataset", nargs="+", type=dataset, metavar="NAME", help=f"{', '.join(sources.NAMES)}, or class folders")
     add("--data-dir", type=lambda text: Path(text).expanduser(), default="data", metavar="DIR", help="default: data")
     add("--out", type=lambda text: Path(text).expanduser(), default="runs", metavar="DIR", help="default: runs")
@@ -145,7 +158,9 @@ def candidates(table: Table, own: Row, row: Row, flags: argparse.Namespace) -> l
     """`row` at its own settings, then at every other point of the grid. A flag pins its axis."""
     grid = table.grid or GRIDS.get(own.benchmark.datasets[0], CIFAR_GRID)
     axes = {name: values for name, values in grid.items() if getattr(flags, name, None) is None}
-    points: list[dict[str, Any]] = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    points: list[dict[str, Any]] = [
+        dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
+    ]
     trainings = dict.fromkeys([row.training, *(replace(row.training, **point) for point in points)])
     benchmark = replace(row.benchmark, holdout=True, tasks=row.benchmark.tasks or table.search_tasks)
     return [replace(row, training=training, benchmark=benchmark) for training in trainings]
@@ -153,7 +168,9 @@ def candidates(table: Table, own: Row, row: Row, flags: argparse.Namespace) -> l
 
 def settings(row: Row) -> dict[str, Any]:
     """A row's settings as plain values."""
-    benchmark = {field.name: getattr(row.benchmark, field.name) for field in fields(Benchmark) if field.name != "stream"}
+    benchmark = {
+        field.name: getattr(row.benchmark, field.name) for field in fields(Benchmark) if field.name != "stream"
+    }
     benchmark["datasets"] = [sources.short_name(name) for name in row.benchmark.datasets]
     return asdict(row.training) | benchmark | {"weights": row.weights and weights.short_name(row.weights)}
 

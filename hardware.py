@@ -1,12 +1,14 @@
 """The device, precision and processes that Accelerate chose, and the little that training needs from them."""
 
+import ctypes
 import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +16,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from convolution import convolve, suits
 from errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -40,15 +43,20 @@ class Hardware:
         return net.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @contextmanager
-    def compiled(self, parts: list[nn.Module]) -> Iterator[None]:
-        """Run `parts` compiled inside the block only: tests and Fishers have other shapes, and are over quickly."""
-        for part in parts if self.compiler else []:
-            part.forward = torch.compile(part.forward, backend=str(self.compiler), dynamic=False)
+    def tuned(self, parts: list[nn.Module]) -> Iterator[None]:
+        """Inside the block, `parts` run compiled or with faster convolutions. Outside it they are plain PyTorch."""
+        faster: dict[nn.Module, Callable[..., Tensor]] = {}
+        if self.compiler:
+            faster = {part: torch.compile(part.forward, backend=self.compiler, dynamic=False) for part in parts}
+        elif self.device.type == "cpu":
+            faster = {layer: partial(convolve, layer) for part in parts for layer in part.modules() if suits(layer)}
+        for module, forward in faster.items():
+            module.forward = forward
         try:
             yield
         finally:
-            for part in parts if self.compiler else []:
-                del part.forward
+            for module in faster:
+                del module.forward
 
     def shard(self, index: Tensor) -> Tensor:
         """This process's part of a batch. A short batch leaves processes idle, since BN needs two images."""
@@ -99,6 +107,14 @@ def cores_for_this_process() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
+def keep_freed_memory() -> None:
+    """By default glibc returns each step's gradients to the system, and the next step faults them in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)
+
+
 def choose_hardware(accelerator: Accelerator, threads: int | None, data_parallel: bool) -> Hardware:
     """Read the launcher's choices, and set the threads, which a bare `accelerate launch` leaves at one."""
     if int(os.environ.get("WORLD_SIZE", 1)) > accelerator.num_processes:
@@ -107,6 +123,7 @@ def choose_hardware(accelerator: Accelerator, threads: int | None, data_parallel
     asked = int(from_environment) if from_environment.isdigit() else 1
     torch.set_num_threads(threads or (asked if asked > 1 else cores_for_this_process()))
     torch.backends.cudnn.deterministic = True
+    keep_freed_memory()
 
     on_cpu = accelerator.device.type == "cpu"
     precision = str(accelerator.mixed_precision).replace("no", "fp32")
@@ -116,7 +133,9 @@ def choose_hardware(accelerator: Accelerator, threads: int | None, data_parallel
     if precision == "fp16" and not accelerator.native_amp:
         precision, warning = "fp32", "Accelerate has no fp16 on this device, so the runs use and record fp32."
     if precision == "bf16" and on_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "DEFAULT", "NO AVX"):
-        warning = "without AVX-512, bf16 convolutions are about ten times slower than fp32. Leave out --mixed_precision."
+        warning = (
+            "without AVX-512, bf16 convolutions are about ten times slower than fp32. Leave out --mixed_precision."
+        )
     if warning and accelerator.is_main_process:
         print(f"Warning: {warning}", file=sys.stderr)
 

@@ -61,7 +61,9 @@ def describe(thing: Any, seen: list[object]) -> object:
     if in_library(type(thing).__module__) and not isinstance(thing, nn.Module):
         return type(thing).__name__ if " at 0x" in repr(thing) else repr(thing)
     fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
-    return describe([type(thing), {name: getattr(thing, name) for name in fields} or getattr(thing, "__dict__", {})], seen)
+    return describe(
+        [type(thing), {name: getattr(thing, name) for name in fields} or getattr(thing, "__dict__", {})], seen
+    )
 
 
 def describe_definition(thing: Any, seen: list[object]) -> object:
@@ -94,7 +96,9 @@ def closure(function: Any) -> dict[str, object]:
 def parse(file: str) -> ast.Module:
     lines = linecache.getlines(file)
     if not lines:
-        raise InputError(f"The source of {file} cannot be read, so its runs cannot be told apart. Put it in a .py file.")
+        raise InputError(
+            f"The source of {file} cannot be read, so its runs cannot be told apart. Put it in a .py file."
+        )
     return ast.parse("".join(lines))
 
 
@@ -127,7 +131,9 @@ def written_methods(kind: type) -> list[Any]:
 
 def class_node(kind: type) -> ast.AST:
     lines = [method.__code__.co_firstlineno for method in written_methods(kind)]
-    found = [node for node in ast.walk(parse(file_of(kind))) if isinstance(node, ast.ClassDef) and node.name == kind.__name__]
+    found = [
+        node for node in ast.walk(parse(file_of(kind))) if isinstance(node, ast.ClassDef) and node.name == kind.__name__
+    ]
     found = [node for node in found if any(node.lineno <= line <= (node.end_lineno or 0) for line in lines)] or found
     return found[-1] if found else ast.Constant(kind.__name__)
 
@@ -135,7 +141,9 @@ def class_node(kind: type) -> ast.AST:
 def local_names(node: ast.AST) -> set[str]:
     """Arguments and variables, which must not bring in a global of the same name. Defaults count by their values."""
     arguments = {part.arg for part in ast.walk(node) if isinstance(part, ast.arg)}
-    return arguments | {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+    return arguments | {
+        part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
+    }
 
 
 def plain(node: Any, scope: dict[str, Any], used: dict[str, object], local: set[str]) -> object:
@@ -154,4 +162,7 @@ def plain(node: Any, scope: dict[str, Any], used: dict[str, object], local: set[
         if isinstance(module, ModuleType) and not in_library(module.__name__):
             used[f"{node.value.id}.{node.attr}"] = getattr(module, node.attr, None)
     fields = [(name, value) for name, value in ast.iter_fields(node) if name not in IGNORED_FIELDS]
-    return [type(node).__name__, *([name, plain(v, scope, used, local)] for name, v in fields if v is not None and v != [])]
+    return [
+        type(node).__name__,
+        *([name, plain(v, scope, used, local)] for name, v in fields if v is not None and v != []),
+    ]

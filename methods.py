@@ -35,7 +35,9 @@ def fisher(method: Method, images: int) -> dict[str, Tensor]:
     chosen = run.task.train[torch.randperm(len(run.task.train), generator=run.feed.rng)[:images]]
     # A task's own head is never trained again, so it needs no anchor.
     own_heads = run.benchmark.scenario == "task"
-    named = {n: p for n, p in run.net.named_parameters() if p.requires_grad and not (own_heads and n.startswith("heads."))}
+    named = {
+        n: p for n, p in run.net.named_parameters() if p.requires_grad and not (own_heads and n.startswith("heads."))
+    }
     sums = {name: torch.zeros_like(parameter) for name, parameter in named.items()}
     for batch in run.feed.in_order(run.feed.examples([replace(run.task, train=chosen)]), shard=True):
         for x, y in zip(batch.x[:, None], batch.y[:, None], strict=True):

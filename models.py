@@ -344,7 +344,11 @@ class LDA(nn.Module):
     def fit(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> None:
         """Take in the (feature maps, labels from 0) of the last `classes` classes."""
         size = len(self.scatter)
-        counts, sums, moment = torch.zeros(classes), torch.zeros(classes, size).double(), torch.zeros(size, size).double()
+        counts, sums, moment = (
+            torch.zeros(classes),
+            torch.zeros(classes, size).double(),
+            torch.zeros(size, size).double(),
+        )
         for maps, labels in batches:
             x = F.adaptive_avg_pool2d(maps.float(), 2).flatten(1).cpu().double()
             counts += labels.cpu().bincount(minlength=classes)
@@ -461,7 +465,9 @@ class Tree(Discriminant):
         super().__init__(shape, heads, pretrained, batch_norm, shrinkage)
         self.shape, self.batch_norm, self.inner, self.drop = shape, batch_norm, inner, drop
         self.lda_weight, self.pretrained = lda_weight, pretrained is not None
-        self.templates = nn.ModuleList()  # buffers, so that a saved tree can go on growing and counts no more parameters
+        self.templates = (
+            nn.ModuleList()
+        )  # buffers, so that a saved tree can go on growing and counts no more parameters
         if batch_norm and pretrained is not None:
             net = resnet18(pretrained, batch_norm)
             for block in [net.layer3[1], *net.layer4][: len(inner)]:

@@ -190,7 +190,9 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
             notes = data_notes(entry.row.benchmark, sets, tasks, seed)
             for kind, row in variants(table, entry.row).items():
                 run_id = f"{entry.keys[kind]}-seed{seed}-{hardware.precision}-{digest}"
-                found.setdefault(run_id, Job(run_id, row, seed, sets, entry.size, cost_of(row, entry.size, tasks), notes))
+                found.setdefault(
+                    run_id, Job(run_id, row, seed, sets, entry.size, cost_of(row, entry.size, tasks), notes)
+                )
     return sorted(found.values(), key=lambda job: job.cost)
 
 

@@ -52,7 +52,9 @@ def time_left(costs: list[float], before: list[float], now: list[float], elapsed
 
 
 @contextlib.contextmanager
-def showing(jobs: list[Job], work: Path, pending: Callable[[Job], bool], finished: Callable[[Job], str]) -> Iterator[None]:
+def showing(
+    jobs: list[Job], work: Path, pending: Callable[[Job], bool], finished: Callable[[Job], str]
+) -> Iterator[None]:
     """Print from a thread while the block trains. `finished` gives a run's line, whichever process trained it."""
     stop, start = threading.Event(), time.monotonic()
     costs, before = [job.cost for job in jobs], [fraction_done(work / f"{job.id}.progress") for job in jobs]
@@ -69,7 +71,9 @@ def showing(jobs: list[Job], work: Path, pending: Callable[[Job], bool], finishe
             now = [1.0 if job.id in done else fraction_done(work / f"{job.id}.progress") for job in jobs]
             elapsed = time.monotonic() - start
             left = time_left(costs, before, now, elapsed)
-            running = [f"{job.label} at {new:.0%}" for job, old, new in zip(jobs, before, now, strict=True) if old != new < 1]
+            running = [
+                f"{job.label} at {new:.0%}" for job, old, new in zip(jobs, before, now, strict=True) if old != new < 1
+            ]
             line = "; ".join([f"{len(done)}/{len(jobs)} runs", f"about {duration(left)} left", *running[:4]])
             bar.n = sum(cost * new for cost, new in zip(costs, now, strict=True)) / max(1, sum(costs))
             bar.set_description_str(line)
@@ -84,7 +88,9 @@ def showing(jobs: list[Job], work: Path, pending: Callable[[Job], bool], finishe
                 bar.write(line)
             sys.stdout.flush()
 
-    with tqdm(total=1, bar_format="{percentage:3.0f}%|{bar:20}| {desc}", disable=None, leave=False, file=sys.stdout) as bar:
+    with tqdm(
+        total=1, bar_format="{percentage:3.0f}%|{bar:20}| {desc}", disable=None, leave=False, file=sys.stdout
+    ) as bar:
         thread = threading.Thread(target=watch, args=(bar,), daemon=True)
         thread.start()
         try:

@@ -161,7 +161,11 @@ def cifar_batch(content: bytes, binary: bool, classes: int) -> tuple[np.ndarray,
         batch = ArraysOnly(io.BytesIO(content), encoding="latin1").load()
         batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
         pixels, labels = batch["data"], np.array(batch["fine_labels" if classes == 100 else "labels"])
-    if pixels.dtype != np.uint8 or pixels.shape != (len(labels), 3072) or not 0 <= labels.min() <= labels.max() < classes:
+    if (
+        pixels.dtype != np.uint8
+        or pixels.shape != (len(labels), 3072)
+        or not 0 <= labels.min() <= labels.max() < classes
+    ):
         raise ValueError("its images or labels are not CIFAR's")
     return pixels.reshape(-1, 3, 32, 32), labels
 
@@ -189,13 +193,17 @@ def read_cifar(name: str, root: Path) -> list[Labelled]:
     place = (cifar_places(name, root) or [download(CIFAR[name], root / f"cifar-{classes}-python.tar.gz")])[0]
     packed, binary = untar(place) if place.is_file() else None, "bin" in place.name
     splits = []
-    for stems in [["train"], ["test"]] if classes == 100 else [[f"data_batch_{n}" for n in range(1, 6)], ["test_batch"]]:
+    for stems in (
+        [["train"], ["test"]] if classes == 100 else [[f"data_batch_{n}" for n in range(1, 6)], ["test_batch"]]
+    ):
         batches = []
         for file in (stem + ".bin" * binary for stem in stems):
             if not (file in packed if packed is not None else (place / file).exists()):
                 raise InputError(f"{place} lacks the file {file}. Restore it, or delete {place} to download it again.")
             with reading(place if packed else place / file):
-                batches.append(cifar_batch(packed.pop(file) if packed else (place / file).read_bytes(), binary, classes))
+                batches.append(
+                    cifar_batch(packed.pop(file) if packed else (place / file).read_bytes(), binary, classes)
+                )
         splits.append(labelled(*map(np.concatenate, zip(*batches, strict=True))))
     return splits
 

@@ -97,7 +97,10 @@ def summarise_row(entry: Entry, metrics: Sequence[str]) -> dict[str, Any]:
     if published:
         numbers = {metric: value for metric in metrics if (value := getattr(published, metric, None))}
         row["published"] = {metric: {"mean": mean, "std": std} for metric, (mean, std) in numbers.items()}
-        row["published"] |= {"params": published.params, "impossible": verdicts.impossible(published, entry.paper_tasks)}
+        row["published"] |= {
+            "params": published.params,
+            "impossible": verdicts.impossible(published, entry.paper_tasks),
+        }
     if row["failed"] or not row["runs"]:
         row["verdict"] = "failed" if row["failed"] else "not run"
     elif row["departures"] or not published:
@@ -110,8 +113,11 @@ def summarise_row(entry: Entry, metrics: Sequence[str]) -> dict[str, Any]:
 def summarise_claim(claim: Claim, rows: dict[str, dict[str, Any]], entries: dict[str, Entry]) -> dict[str, Any]:
     lower, higher = (by_seed(rows[name], claim.metric) for name in (claim.lower, claim.higher))
     differences = [higher[seed] - lower[seed] for seed in lower if seed in higher]
-    spreads = [verdicts.seed_spread(entries[name].own.published, claim.metric) or 0 for name in (claim.lower, claim.higher)]
-    verdict = verdicts.judge_claim(differences, max(spreads), claim.within) if differences else "not run"
+    spreads = [
+        verdicts.seed_spread(entries[name].own.published, claim.metric) or 0 for name in (claim.lower, claim.higher)
+    ]
+    images = min((run["test_images"] for run in rows[claim.lower]["runs"]), default=1)
+    verdict = verdicts.judge_claim(differences, max(spreads), images, claim.within) if differences else "not run"
     verdict += " (one seed)" * (len(differences) == 1)
     return claim._asdict() | {"seeds": len(differences), "difference": mean_and_spread(differences), "verdict": verdict}
 
@@ -120,7 +126,9 @@ def summarise(table: Table, planned: Sequence[Entry]) -> Summary:
     metrics = [*OF_MATRIX, *(column for column in table.columns if column in LABELS)]
     rows = {entry.row.name: summarise_row(entry, metrics) for entry in planned}
     entries = {entry.row.name: entry for entry in planned}
-    claims = [summarise_claim(claim, rows, entries) for claim in table.claims if {claim.lower, claim.higher} <= set(rows)]
+    claims = [
+        summarise_claim(claim, rows, entries) for claim in table.claims if {claim.lower, claim.higher} <= set(rows)
+    ]
     about = {"format": store.FORMAT, "name": table.name, "title": table.title, "metrics": metrics}
     return about | {"columns": list(table.columns), "rows": list(rows.values()), "claims": claims}
 
@@ -158,7 +166,9 @@ def footnotes(rows: Sequence[dict[str, Any]]) -> tuple[list[str], list[str]]:
     """Each row's marks, and the numbered notes. A note on every row needs no mark."""
     notes = [row_notes(row) for row in rows]
     everywhere = [note for note in notes[0] if all(note in others for others in notes)]
-    numbers = {note: n for n, note in enumerate(dict.fromkeys(n for some in notes for n in some if n not in everywhere), 1)}
+    numbers = {
+        note: n for n, note in enumerate(dict.fromkeys(n for some in notes for n in some if n not in everywhere), 1)
+    }
     marks = [", ".join(str(numbers[note]) for note in some if note in numbers) for some in notes]
     return marks, everywhere + [f"Note {number}: {note}" for note, number in numbers.items()]
 
@@ -166,7 +176,9 @@ def footnotes(rows: Sequence[dict[str, Any]]) -> tuple[list[str], list[str]]:
 def claim_line(claim: dict[str, Any]) -> str:
     line = f"{claim['verdict'].capitalize()}: {claim['text']}."
     label = LABELS[claim["metric"]]
-    return line + f" {label} of {claim['higher']} less that of {claim['lower']}: {show(claim['difference'])}." * bool(claim["seeds"])
+    return line + f" {label} of {claim['higher']} less that of {claim['lower']}: {show(claim['difference'])}." * bool(
+        claim["seeds"]
+    )
 
 
 def sheet(summary: Summary) -> Sheet:
@@ -207,8 +219,20 @@ def number_sheet(summary: Summary) -> tuple[list[str], list[list[Any]]]:
     names = [f"{prefix}{metric}_{part}" for prefix in ("", "published_") for metric, part in columns]
     cells = []
     for row in summary["rows"]:
-        values = [source.get(metric, {}).get(part) for source in (row, row["published"] or {}) for metric, part in columns]
-        cells.append([row["name"], row["params"], row["features"], len(row["runs"]), *values, row["verdict"], " ".join(row_notes(row))])
+        values = [
+            source.get(metric, {}).get(part) for source in (row, row["published"] or {}) for metric, part in columns
+        ]
+        cells.append(
+            [
+                row["name"],
+                row["params"],
+                row["features"],
+                len(row["runs"]),
+                *values,
+                row["verdict"],
+                " ".join(row_notes(row)),
+            ]
+        )
     return ["name", "params", "features", "seeds", *names, "verdict", "notes"], cells
 
 
@@ -231,7 +255,9 @@ def tabulated(table: Sheet, form: str, escape: Callable[[str], str]) -> str:
 
 
 def markdown(table: Sheet) -> str:
-    return "\n".join([tabulated(table, "github", escape_markdown), "", *(f"- {escape_markdown(x)}" for x in table.lines)])
+    return "\n".join(
+        [tabulated(table, "github", escape_markdown), "", *(f"- {escape_markdown(x)}" for x in table.lines)]
+    )
 
 
 def latex(table: Sheet) -> str:
@@ -256,7 +282,10 @@ def write(table: Table, planned: Sequence[Entry], out: Path, search: bool, with_
         "md": f"# {escape_markdown(summary['title'])}\n\n{markdown(shown)}",
         "tex": latex(shown),
     }
-    numbers = (shown.headers, [[*c[:-1], " ".join(row_notes(r))] for c, r in zip(shown.cells, summary["rows"], strict=True)])
+    numbers = (
+        shown.headers,
+        [[*c[:-1], " ".join(row_notes(r))] for c, r in zip(shown.cells, summary["rows"], strict=True)],
+    )
     texts["csv"] = as_csv(*(numbers if search else number_sheet(summary))).removesuffix("\n")
     for suffix, text in texts.items():
         store.write(out / f"{summary['name']}.{suffix}", f"{text}\n".encode(errors="replace"), durable=False)

@@ -95,7 +95,9 @@ def generated(classes: int, train: int, test: int, seed: int = 0, device: torch.
 def find_folder(root: Path, *names: str) -> Path | None:
     """`root` or its subfolder, whichever has one of these names, letter case and punctuation aside."""
     places = [*sorted(root.glob("*")), root]
-    return next((p for p in places if p.is_dir() and any(readers.names_match(p.resolve().name, n) for n in names)), None)
+    return next(
+        (p for p in places if p.is_dir() and any(readers.names_match(p.resolve().name, n) for n in names)), None
+    )
 
 
 def find_imagenet(root: Path) -> Path:

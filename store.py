@@ -121,7 +121,9 @@ def save_checkpoint(folder: Path, state: dict[str, Any]) -> None:
     def stand_in(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             if not isinstance(value, str | int | float | None):
-                raise InputError(f"A method's state holds a {type(value).__name__}. Keep tensors, numbers and text there.")
+                raise InputError(
+                    f"A method's state holds a {type(value).__name__}. Keep tensors, numbers and text there."
+                )
             return value
         value = value.detach().to("cpu", copy=True)  # a view would drag its whole storage along
         return f"file:{keep(value)}" if value.nbytes >= OWN_FILE_BYTES else value
@@ -147,7 +149,9 @@ def load_checkpoint(folder: Path, device: torch.device) -> dict[str, Any] | None
     try:
         index = json.loads((folder / "index.json").read_bytes())
         check_format(index["format"], folder)
-        return map_leaves(lambda v: fetch(v[5:]) if isinstance(v, str) and v[:5] == "file:" else v, fetch(index["state"]))
+        return map_leaves(
+            lambda v: fetch(v[5:]) if isinstance(v, str) and v[:5] == "file:" else v, fetch(index["state"])
+        )
     except InputError:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError, pickle.UnpicklingError) as error:

@@ -80,7 +80,9 @@ def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[s
     saved = store.load_checkpoint(folder, hardware.device)
     start = time.monotonic() - (saved["seconds"] if saved else 0)
     if saved and first:
-        print(f"{job.label}: going on at task {len(saved['log']['accuracy']) + 1}, epoch {saved['epoch'] + 1}", flush=True)
+        print(
+            f"{job.label}: going on at task {len(saved['log']['accuracy']) + 1}, epoch {saved['epoch'] + 1}", flush=True
+        )
 
     def save(state: dict[str, Any]) -> None:
         if first:
@@ -91,7 +93,8 @@ def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[s
     if flags.save_trees and first and isinstance(run.net, Tree):
         trees.save(run.net, flags.out / "trees" / f"{job.id}.safetensors")
     names = [list(task.names) for task in run.tasks]
-    return {"status": "done", "seconds": round(time.monotonic() - start, 1), "tasks": len(names), "classes": names} | log
+    counts = {"tasks": len(names), "test_images": sum(len(task.test) for task in run.tasks)}
+    return {"status": "done", "seconds": round(time.monotonic() - start, 1)} | counts | {"classes": names} | log
 
 
 def attempt(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[str, Any]:
@@ -178,7 +181,9 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
     store.make_folders(out)
     commit()  # now, and not after hours in which the checkout may have moved on
     jobs = [] if flags.report_only else plan.jobs(table, planned, flags, hardware)
-    paths = stored_paths(out, flags, hardware.precision) if flags.report_only else [record_path(out, job) for job in jobs]
+    paths = (
+        stored_paths(out, flags, hardware.precision) if flags.report_only else [record_path(out, job) for job in jobs]
+    )
 
     def publish(figures: bool) -> tuple[str, bool]:
         plan.collect(planned, paths)
@@ -207,7 +212,9 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
             f"processes × threads: {accelerator.num_processes} × {torch.get_num_threads()}.",
             flush=True,
         )
-        for line in dict.fromkeys([*(e.skipped for e in planned if e.skipped), *(n for job in jobs for n in job.notes)]):
+        for line in dict.fromkeys(
+            [*(e.skipped for e in planned if e.skipped), *(n for job in jobs for n in job.notes)]
+        ):
             print(report.printable(f"Note: {line}"), flush=True)
     accelerator.wait_for_everyone()
     with progress.showing(to_do, out / "work", partial(pending, out), finished) if first and to_do else nullcontext():

@@ -136,5 +136,7 @@ def load(path: str | Path) -> Tree:
     except FileNotFoundError:
         raise InputError(f"There is no saved tree at {path}. Check the path.") from None
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
-        raise InputError(f"{path} is damaged or is not a saved tree. Restore it from a copy, or save it again.") from error
+        raise InputError(
+            f"{path} is damaged or is not a saved tree. Restore it from a copy, or save it again."
+        ) from error
     return tree.eval()

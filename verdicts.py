@@ -52,9 +52,10 @@ def judge_row(ours: dict[str, Sequence[float]], published: Published) -> str:
     return next(verdict for verdict in ("differs", "undecided", "matches") if verdict in found)
 
 
-def judge_claim(differences: Sequence[float], spread: float | None, within: float | None = None) -> str:
-    """`differences` are the higher row less the lower, seed by seed."""
+def judge_claim(differences: Sequence[float], spread: float | None, images: int, within: float | None = None) -> str:
+    """`differences` are the higher row less the lower, seed by seed, and `images` counts a run's test images."""
     mean = fmean(differences)
-    doubt = margin(differences) if len(differences) > 1 else one_seed_margin(spread)
+    chance = 200 * math.sqrt(0.5 / images)  # two standard errors, at most, of a difference of two accuracies
+    doubt = margin(differences) if len(differences) > 1 else max(one_seed_margin(spread), chance)
     support = mean if within is None else within - abs(mean)
     return "holds" if support > doubt else "fails" if support < -doubt else "undecided"

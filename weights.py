@@ -45,7 +45,9 @@ def locate(name: str) -> Path:
             return Path(huggingface_hub.hf_hub_download(name, "model.safetensors"))
         except Exception as error:  # which classes are raised depends on the hub's version and its HTTP library
             cause = type(error).__name__
-            raise InputError(f"Could not get model.safetensors of {name} ({cause}). Check the name, {ALTERNATIVES}.") from error
+            raise InputError(
+                f"Could not get model.safetensors of {name} ({cause}). Check the name, {ALTERNATIVES}."
+            ) from error
     if not Path(name).is_file():
         raise InputError(f"There are no weights at {name}. Check the path, {ALTERNATIVES}.")
     return Path(name)
@@ -60,14 +62,24 @@ def load(name: str) -> Weights | None:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
         found = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.PickleError, safetensors.SafetensorError) as error:
+    except (
+        OSError,
+        RuntimeError,
+        EOFError,
+        LookupError,
+        ValueError,
+        pickle.PickleError,
+        safetensors.SafetensorError,
+    ) as error:
         raise InputError(f"{path} is damaged or holds more than tensors. Replace it, {ALTERNATIVES}.") from error
     found = found.get("state_dict", found) if isinstance(found, dict) else {}
     found = {str(key).removeprefix("module."): value for key, value in found.items()}
     with torch.device("meta"):
         expected = {key: v.shape for key, v in torchvision.models.resnet18().state_dict().items() if "fc." not in key}
     found = {key: torch.tensor(0) for key in expected if key.endswith("num_batches_tracked")} | found
-    shapes = {key: value.shape if isinstance(value, Tensor) else None for key, value in found.items() if "fc." not in key}
+    shapes = {
+        key: value.shape if isinstance(value, Tensor) else None for key, value in found.items() if "fc." not in key
+    }
     for key in sorted(expected | shapes):
         if expected.get(key) != shapes.get(key):
             raise InputError(f"{name} is not a ResNet-18: {key} does not fit. Use that architecture, {ALTERNATIVES}.")
