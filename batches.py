@@ -38,7 +38,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Task:
-    """A stream gives `train`, `test` and `transform`, which maps a uint8 batch to a uint8 batch. The rest is filled in."""
+    """A stream gives `train`, `test` and a `transform` from uint8 batches to uint8 batches. The rest is filled in."""
 
     train: Split
     test: Split

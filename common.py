@@ -143,7 +143,7 @@ def head_sizes(tasks: Sequence[Task]) -> list[int]:
 
 @dataclass
 class Run:
-    """Everything that a method works with. `t` is the number of the task being learned, from 0."""
+    """Everything that a method works with. `t` and `epoch` say where training stands, and count from 0."""
 
     net: Any
     tasks: list[Task]
@@ -152,6 +152,7 @@ class Run:
     seed: int
     hardware: Hardware
     t: int = 0
+    epoch: int = 0
     log: dict[str, list[Any]] = field(default_factory=lambda: {"accuracy": []})  # goes into the run's record
 
     def __post_init__(self) -> None:
@@ -159,6 +160,7 @@ class Run:
         self.feed = Feeder(b.shape, b.mean, b.std, b.crop, self.hardware)
         self.scaler = self.hardware.scaler()
         self.parameters: list[nn.Parameter] = []  # those that the current task may change
+        self.optimizer: Any = None
 
     @property
     def task(self) -> Task:
@@ -243,23 +245,23 @@ def train(
             run.reseed("begin")
             run.net.eval()
             method.begin()
-        optimizer = make_optimizer(run, stage, resumed)
+        make_optimizer(run, stage, resumed)
         examples = method.examples()
-        epochs = run.training.epochs if optimizer else 0
+        epochs = run.training.epochs if run.parameters else 0
         steps = math.ceil(len(examples.labels) / run.training.batch_size)
-        for epoch in range(first_epoch, epochs):
-            run.reseed(epoch, run.hardware.rank)
+        for run.epoch in range(first_epoch, epochs):  # noqa: B020 (it is not what is iterated over)
+            run.reseed(run.epoch, run.hardware.rank)
             run.net.train()
             with run.hardware.tuned(changing_parts(run.net)):
                 for step, batch in enumerate(method.batches(examples)):
                     method.backward(batch)
-                    update(run, optimizer)
-                    progress((stage + (epoch + step / steps) / epochs) / len(stages))
-            finish_epoch(run, epoch)
-            if time.monotonic() - saved_at > SAVE_EVERY and epoch + 1 < epochs:
-                save(checkpoint(method, epoch + 1, optimizer))
+                    update(run)
+                    progress((stage + (run.epoch + step / steps) / epochs) / len(stages))
+            finish_epoch(run)
+            if time.monotonic() - saved_at > SAVE_EVERY and run.epoch + 1 < epochs:
+                save(checkpoint(method, epochs_done=run.epoch + 1))
                 saved_at = time.monotonic()
-        first_epoch, resumed, optimizer = 0, None, None
+        first_epoch, resumed = 0, None
         run.reseed("end")
         run.net.eval()
         method.end()
@@ -270,43 +272,41 @@ def train(
     return run.log
 
 
-def make_optimizer(run: Run, stage: int, resumed: dict[str, Any] | None) -> torch.optim.Optimizer | None:
-    """A new optimiser and loss scale for each task. None if the network has nothing to train."""
+def make_optimizer(run: Run, stage: int, resumed: dict[str, Any] | None) -> None:
+    """A new optimiser and loss scale for each task."""
     settings, run.scaler = run.training, run.hardware.scaler()
     run.parameters = [p for p in run.hardware.place(run.net).parameters() if p.requires_grad]
     if not run.parameters:
-        return None
+        return
     run.scaler.scale(torch.zeros((), device=run.hardware.device))  # wakes the scaler in a process that gets no images
     options: dict[str, Any] = {
         "lr": settings.lr * settings.lr_decay**stage,
         "weight_decay": settings.weight_decay,
         "fused": run.hardware.device.type in ("cpu", "cuda"),
     }
-    optimizer: torch.optim.Optimizer
     if settings.optimizer == "adam":
-        optimizer = torch.optim.Adam(run.parameters, **options)
+        run.optimizer = torch.optim.Adam(run.parameters, **options)
     elif settings.optimizer == "sgd":
-        optimizer = torch.optim.SGD(run.parameters, momentum=settings.momentum, **options)
+        run.optimizer = torch.optim.SGD(run.parameters, momentum=settings.momentum, **options)
         for parameter in run.parameters if settings.momentum else []:
             # The fused update fails when a head joins after the first step and has no buffer yet.
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+            run.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     else:
         raise InputError(f'There is no optimizer {settings.optimizer!r}. Use "sgd" or "adam".')
     if resumed:
-        optimizer.load_state_dict(resumed["optimizer"])
+        run.optimizer.load_state_dict(resumed["optimizer"])
         if resumed["scaler"]:
             run.scaler.load_state_dict(resumed["scaler"])
-    return optimizer
 
 
-def update(run: Run, optimizer: Any) -> None:
+def update(run: Run) -> None:
     settings, used = run.training, [p for p in run.parameters if p.grad is not None]
     if settings.optimizer == "sgd" and not (settings.momentum or settings.weight_decay or run.scaler.is_enabled()):
         # The same step as the optimiser's, whose bookkeeping takes three times as long as a small network's update.
         with torch.no_grad():
-            torch._foreach_sub_(used, [p.grad for p in used], alpha=optimizer.param_groups[0]["lr"])  # type: ignore[misc]
+            torch._foreach_sub_(used, [p.grad for p in used], alpha=run.optimizer.param_groups[0]["lr"])  # type: ignore
     else:
-        run.scaler.step(optimizer)
+        run.scaler.step(run.optimizer)
         run.scaler.update()
     for parameter in used:
         parameter.grad = None  # not zero, or momentum and weight decay would move the heads that a batch leaves out
@@ -318,12 +318,12 @@ def changing_parts(net: nn.Module) -> list[nn.Module]:
     return [part.body] if isinstance(part, Net) else list(part) if isinstance(part, nn.ModuleList) else [part]
 
 
-def finish_epoch(run: Run, epoch: int) -> None:
+def finish_epoch(run: Run) -> None:
     for buffer in run.net.buffers() if run.hardware.processes > 1 else []:
         run.hardware.agree(buffer)  # each process has its own BN averages, and the first one's are kept
     # Under fp16 a loss that is never finite leaves the weights alone, and halves the scale at every step.
     if not torch.stack([p.detach().sum() for p in run.parameters]).isfinite().all() or run.scaler.get_scale() < 1e-6:
-        raise Diverged(f"diverged in epoch {epoch + 1} of task {run.t + 1}; try a lower --lr")
+        raise Diverged(f"diverged in epoch {run.epoch + 1} of task {run.t + 1}; try a lower --lr")
 
 
 @torch.no_grad()
@@ -351,10 +351,10 @@ def log_batch_norm(run: Run) -> None:
         run.log.setdefault("batch_norm", []).append(values)
 
 
-def checkpoint(method: Method, epoch: int = 0, optimizer: torch.optim.Optimizer | None = None) -> dict[str, Any]:
+def checkpoint(method: Method, epochs_done: int = 0) -> dict[str, Any]:
     run = method.run
-    within = {"optimizer": optimizer.state_dict(), "scaler": run.scaler.state_dict()} if optimizer else None
-    return {"net": run.net.state_dict(), "method": method.state, "log": run.log, "epoch": epoch, "within_task": within}
+    within = {"optimizer": run.optimizer.state_dict(), "scaler": run.scaler.state_dict()} if epochs_done else None
+    return {"net": run.net.state_dict(), "method": method.state, "log": run.log, "epoch": epochs_done, "within": within}
 
 
 def restore(method: Method, saved: dict[str, Any]) -> tuple[int, dict[str, Any] | None]:
@@ -362,7 +362,7 @@ def restore(method: Method, saved: dict[str, Any]) -> tuple[int, dict[str, Any] 
     method.run.net.load_state_dict(saved.pop("net"))
     method.run.hardware.place(method.run.net)
     method.state, method.run.log = saved.pop("method"), saved.pop("log")
-    return saved.pop("epoch"), saved.pop("within_task")
+    return saved.pop("epoch"), saved.pop("within")
 
 
 def average_accuracy(accuracy: Sequence[Sequence[float]]) -> float:

@@ -60,7 +60,7 @@ CLAIMS = [
 ]
 
 QUICK = {"rows": ["CNN x1", "CNN x4", "WRN-10-2"], "tasks": 5, "epochs": 4, "train_per_class": 200}
-FIGURES = [figures.against_parameters, partial(figures.over_tasks, name="fig2a")]
+FIGURES = (figures.against_parameters, partial(figures.over_tasks, name="fig2a"))
 TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, FIGURES)
 
 if __name__ == "__main__":

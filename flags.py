@@ -179,10 +179,9 @@ def departures(own: Row, row: Row) -> list[str]:
     """How `row` differs from the script's own, as in "epochs 2 in place of 10"."""
 
     def show(value: Any) -> str:
-        return "all" if value is None else {list: " + ", tuple: "×"}.get(type(value), "").join(map(str, listed(value)))
-
-    def listed(value: Any) -> Sequence[Any]:
-        return value if isinstance(value, list | tuple) else [value]
+        if isinstance(value, list | tuple):
+            return (" + " if isinstance(value, list) else "×").join(map(str, value))
+        return "all" if value is None else str(value)
 
     before, after = settings(own), settings(row)
     changed = [name for name in after if after[name] != before[name] and name not in ("classes", "holdout")]

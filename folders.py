@@ -189,7 +189,7 @@ def read_files(files: list[str], size: int | None, cache: Path) -> tuple[np.ndar
             with ThreadPool() as pool, warnings.catch_warnings(action="ignore"):
                 results = pool.imap(partial(inspect_file, size=size), files, chunksize=64)
                 for i, (digest, image) in enumerate(tqdm(results, "Reading images", len(files), disable=None)):
-                    hashes[i], pixels[i] = digest, image if size else 0
+                    hashes[i], pixels[i] = digest, 0 if image is None else image
             with temporary.open("wb") as output:
                 np.savez(output, hashes=hashes, pixels=pixels)
             return hashes, pixels

@@ -108,7 +108,7 @@ def function_node(code: CodeType) -> ast.AST:
     found: list[ast.AST] = []
     for node in ast.walk(parse(code.co_filename)):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(part.lineno for part in [node, *node.decorator_list]) == code.co_firstlineno:
+            if min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)]) == code.co_firstlineno:
                 return node
         elif isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno:
             start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)

@@ -160,8 +160,8 @@ class AGEM(Memory):
 
 def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     """The mean over images of KL(teacher ‖ student), both softened by `temperature`."""
-    logs = [(logits.float() / temperature).log_softmax(1) for logits in (student, teacher)]
-    return F.kl_div(*logs, reduction="batchmean", log_target=True)  # type: ignore[call-arg]
+    student, teacher = ((logits.float() / temperature).log_softmax(1) for logits in (student, teacher))
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
 
 
 @dataclass
@@ -312,3 +312,15 @@ class GrowTree(FitDiscriminant):
     def end(self) -> None:
         super().end()
         self.kept, self.inputs = [], None
+
+
+class GrowAnnealed(GrowTree):
+    """The rate falls along a cosine to zero within each task, so that a node is frozen at rest and not in mid-step."""
+
+    def batches(self, examples: Examples) -> Iterator[Batch]:
+        run, settings = self.run, self.run.training
+        group, steps = run.optimizer.param_groups[0], math.ceil(len(examples.labels) / settings.batch_size)
+        peak = group.setdefault("initial_lr", group["lr"])
+        for step, batch in enumerate(super().batches(examples)):
+            group["lr"] = peak * (1 + math.cos(math.pi * (run.epoch + step / steps) / settings.epochs)) / 2
+            yield batch

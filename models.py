@@ -81,7 +81,7 @@ def conv_layer(inputs: int, outputs: int, stride: int = 2, bn: bool = False, poo
         layer.append(nn.BatchNorm2d(outputs))
     layer.append(nn.ReLU(inplace=True))
     if pool and stride > 1:
-        layer.append({"max": nn.MaxPool2d, "avg": nn.AvgPool2d}[pool](stride, ceil_mode=True))
+        layer.append({"max": nn.MaxPool2d, "avg": nn.AvgPool2d}[pool](stride, ceil_mode=True))  # type: ignore[call-arg]
     return layer
 
 
@@ -508,8 +508,8 @@ class Tree(Discriminant):
         """Each node's logits from the backbone's output, passing through each shared block once."""
         shared = {-1: maps}
         for index, node in enumerate(self.nodes):
-            shared[index] = node.shared(shared[self.parents[index]])
-            yield node.own(shared[index])
+            shared[index] = node.shared(shared[self.parents[index]])  # type: ignore[operator]
+            yield node.own(shared[index])  # type: ignore[operator]
 
     def logits_without_task(self, x: Tensor) -> Tensor:
         maps = self.backbone(x)

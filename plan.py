@@ -78,8 +78,9 @@ def measure(model: Callable[..., nn.Module], shape: Shape, heads: tuple[int, ...
         try:
             with torch.device(device):
                 net = model(shape, list(heads))
-                for count in classes if isinstance(net, Growing) else ():
-                    net.grow(count)
+                if isinstance(net, Growing):
+                    for count in classes:
+                        net.grow(count)
                 with FlopCounterMode(display=False) as counter:
                     if (logits := net(torch.zeros(2, *shape), len(heads) - 1)).requires_grad:
                         logits.sum().backward()

@@ -75,7 +75,7 @@ def assemble(name: str, classes: list[str], parts: list[Labelled], device: torch
 
 
 def generated(classes: int, train: int, test: int, seed: int = 0, device: torch.device | None = None) -> Data:
-    """32×32 images of soft coloured shapes. A class is one arrangement; an image shifts it and adds clutter and noise."""
+    """32×32 images of soft coloured shapes. A class is one arrangement; an image adds a shift, clutter and noise."""
     parts = []
     for split, count in enumerate((train, test)):
         images = torch.empty(classes, count, 3, 32, 32, dtype=torch.uint8)

@@ -1,6 +1,6 @@
 """What a script declares: its rows, the numbers that the paper gives for them, and the paper's claims."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,7 +54,7 @@ class Table:
     quick: dict[str, Any] = field(default_factory=dict)  # the flags that --preset quick stands for
     figures: Sequence[Callable[[Summary], dict[str, Any]]] = ()
     columns: Sequence[str] = ()  # any of "features", "joint_accuracy" and "bn_drift"
-    grid: dict[str, Sequence[float]] | None = None  # for --search, in place of the grids of Architecture Matters
+    grid: Mapping[str, Sequence[float]] | None = None  # for --search, in place of the grids of Architecture Matters
     search_tasks: int | None = None
 
     @property

@@ -40,7 +40,8 @@ def as_images(images: Tensor | np.ndarray) -> Tensor:
         raise InputError(f"Images must be one tensor or array, not a {type(images).__name__}. Stack them.")
     if pixels.dtype != torch.uint8 or pixels.dim() != 4 or pixels.shape[1] not in (1, 3) or not pixels.numel():
         raise InputError(
-            f"Images must be uint8 of shape (N, 3, H, W) or (N, 1, H, W), not {pixels.dtype} of shape {tuple(pixels.shape)}. "
+            "Images must be uint8 of shape (N, 3, H, W) or (N, 1, H, W), "
+            f"not {pixels.dtype} of shape {tuple(pixels.shape)}. "
             "Use images[None] for one image, and permute(0, 3, 1, 2) if the channels come last."
         )
     return pixels

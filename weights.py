@@ -4,6 +4,7 @@ import hashlib
 import pickle
 import re
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import safetensors.torch
@@ -31,7 +32,7 @@ def is_repository(name: str) -> bool:
 
 
 def short_name(name: str) -> str:
-    """What records call the weights. A file keeps its runs when it is moved, and cannot pass for the paper's weights."""
+    """What records call the weights. A file keeps its runs when it is moved, and cannot pass for the paper's."""
     return torchvision_name(name) or (name if name == "none" or is_repository(name) else f"file {Path(name).name}")
 
 
@@ -61,7 +62,7 @@ def load(name: str) -> Weights | None:
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-        found = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+        found: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
     except (
         OSError,
         RuntimeError,

@@ -84,14 +84,11 @@ def main() -> None:
                 if hardware.compiler:
                     measure(one_task(data, width, 1, hardware))  # compiles the short last batch too
                 times[name].append(1000 * measure(run))
+        print(f"CNN x{width}, batch 8, threads: {threads}")
         for name, values in times.items():
-            middle, ratio = (
-                statistics.median(values),
-                statistics.median(times["Avalanche, fp32"]) / statistics.median(values),
-            )
-            print(
-                f"CNN x{width}, {threads} threads, {name}: {middle:.2f} ms ({min(values):.2f} to {max(values):.2f}), {ratio:.2f}×"
-            )
+            middle = statistics.median(values)
+            ratio = statistics.median(times["Avalanche, fp32"]) / middle
+            print(f"  {name}: {middle:.2f} ms ({min(values):.2f} to {max(values):.2f}), {ratio:.2f}× Avalanche")
 
 
 if __name__ == "__main__":

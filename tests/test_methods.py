@@ -1,0 +1,171 @@
+import copy
+import math
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import SGD, same, smooth_net, start
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+import methods
+import models
+from common import make_optimizer, train
+from hardware import Hardware, flat_gradient
+
+
+def whole_task(run):
+    return next(run.feed.in_order(run.feed.examples([run.task])))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_fisher_is_the_mean_of_squared_per_sample_gradients(precision):
+    def linear(shape, heads):
+        return models.Net(torch.nn.Flatten(), shape, heads)
+
+    method = start(model=linear, scenario="domain", hardware=Hardware(precision=precision))
+    batch, fisher = whole_task(method.run), methods.fisher(method, images=1000)
+    error = (method.run.net(batch.x, 0).softmax(1) - F.one_hot(batch.y)).detach()
+    per_sample = error[:, :, None] * batch.x.flatten(1)[:, None, :]  # a linear softmax's gradient
+    torch.testing.assert_close(fisher["heads.0.weight"], per_sample.square().mean(0))
+    assert fisher["heads.0.weight"].sum() > 5 * per_sample.mean(0).square().sum()
+
+
+def test_the_penalty_is_zero_at_the_anchor_and_has_the_gradient_of_the_plain_sum():
+    method, past = start(partial(methods.EWC, strength=3), smooth_net), []
+    run, body = method.run, {n: p for n, p in method.run.net.named_parameters() if n.startswith("body")}
+    for run.t in range(2):
+        past.append((methods.fisher(method, 1000), {name: p.detach().clone() for name, p in body.items()}))
+        method.end()
+        if run.t == 0:
+            assert method.penalty() == 0
+        for parameter in body.values():
+            parameter.data += torch.randn_like(parameter)
+    plain = sum(3 / 2 * (weight[n] * (p - anchor[n]) ** 2).sum() for weight, anchor in past for n, p in body.items())
+    torch.testing.assert_close(
+        *(torch.autograd.grad(value, list(body.values())) for value in (method.penalty(), plain))
+    )
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=40), st.integers(1, 50))
+def test_spread_is_as_even_as_the_groups_allow(groups, count):
+    chosen = methods.spread(torch.tensor(groups), count, torch.Generator().manual_seed(0)).tolist()
+    assert len(set(chosen)) == len(chosen) == min(count, len(groups))
+    taken = Counter(groups[position] for position in chosen)
+    assert all(taken[group] >= min(size, max(taken.values()) - 1) for group, size in Counter(groups).items())
+
+
+def test_replay_keeps_its_budget_and_its_balance():
+    method, counts = start(partial(methods.Replay, budget=10)), []
+
+    def note(_=None):
+        counts.append(
+            sorted(Counter(zip(*(method.state[k].tolist() for k in ("tasks", "labels")), strict=True)).values())
+        )
+
+    train(method, save=note)
+    note()
+    assert counts == [[5, 5], [2, 2, 3, 3], [1, 1, 2, 2, 2, 2]]
+
+
+def test_replay_sends_each_image_through_its_own_head_at_a_constant_cost():
+    method, flops = start(partial(methods.Replay, budget=10), smooth_net), []
+    run, truth = method.run, {}
+    for run.t in range(3):
+        everything = whole_task(run)
+        truth |= {x.sum().item(): (run.t, y.item()) for x, y in zip(everything.x.double(), everything.y, strict=True)}
+        batch = next(method.batches(method.examples()))
+        if run.t:
+            owners = [truth[x.sum().item()] for x in batch.x.double()]
+            assert [task == run.t for task, _ in owners] == [True] * 4 + [False] * 4
+            each = [
+                F.cross_entropy(run.net(x[None], t), torch.tensor([y]))
+                for x, (t, y) in zip(batch.x, owners, strict=True)
+            ]
+            with FlopCounterMode(display=False) as counter:
+                torch.testing.assert_close(method.loss(batch), sum(each) / 8)
+            flops.append(counter.get_total_flops())
+        method.end()
+    assert flops[0] == flops[1]
+
+
+@pytest.mark.parametrize("scale", [1, 65536, 1e30])
+def test_the_projection_worked_by_hand(scale):
+    reference = scale * torch.tensor([1.0, 1.0])
+    assert methods.project(scale * torch.tensor([2.0, -1.0]), reference) is None
+    assert methods.project(torch.ones(2), torch.zeros(2)) is None
+    torch.testing.assert_close(
+        methods.project(scale * torch.tensor([1.0, -3.0]), reference) / scale, torch.tensor([2.0, -2.0])
+    )
+
+
+def test_an_overflowed_reference_spoils_the_step_so_that_the_scaler_skips_it():
+    assert methods.project(torch.ones(2), torch.tensor([math.inf, 1.0])).isnan().all()
+
+
+@pytest.mark.parametrize("agree", [True, False])
+def test_agem_projects_only_a_gradient_that_disagrees(agree):
+    method = start(partial(methods.AGEM, per_task=18, reference_size=18), smooth_net, scenario="domain")
+    run, batch = method.run, whole_task(method.run)
+    make_optimizer(run, 0, None)
+    method.end()
+    run.net.heads[0].weight.data *= 0.1  # near chance, the opposite labels give nearly the opposite gradient
+    new = batch if agree else batch._replace(y=1 - batch.y)
+    g, r = (torch.cat([x.flatten() for x in torch.autograd.grad(method.loss(b), run.parameters)]) for b in (new, batch))
+    assert (g @ r > 0) == agree
+    method.backward(new)
+    torch.testing.assert_close(flat_gradient(run.parameters), g if agree else g - (g @ r) / (r @ r) * r)
+
+
+def test_joint_training_uses_every_head():
+    method = start(methods.Joint, training=replace(SGD, epochs=8, weight_decay=0))
+    before = copy.deepcopy(method.run.net.heads)
+    [accuracy] = train(method)["accuracy"]
+    assert len(accuracy) == 3 and min(accuracy) > 50
+    assert not any(same(old, new) for old, new in zip(before, method.run.net.heads, strict=True))
+
+
+def test_distillation_worked_by_hand():
+    student, teacher = torch.zeros(1, 2), torch.tensor([[math.log(9), 0.0]])
+    assert methods.distillation(student, teacher, 1).item() == pytest.approx(0.9 * math.log(1.8) + 0.1 * math.log(0.2))
+    assert methods.distillation(student, teacher, 2).item() == pytest.approx(
+        0.75 * math.log(1.5) + 0.25 * math.log(0.5)
+    )
+
+
+def test_lwf_distils_every_old_head_into_the_body():
+    method = start(partial(methods.LwF, strength=2), smooth_net)
+    run, old = method.run, copy.deepcopy(method.run.net)
+    method.end()
+    run.t, weight = 2, run.net.body[0].weight
+    weight.data += 0.3 * torch.randn_like(weight)
+    batch = next(method.batches(method.examples()))
+    extra = method.loss(batch) - F.cross_entropy(run.net(batch.x, 2), batch.y)
+    pairs = [(old(batch.x, head).softmax(1), run.net(batch.x, head).softmax(1)) for head in (0, 1)]
+    plain = 2 * sum((p * (p / q).log()).sum(1).mean() for p, q in pairs)
+    ours, theirs = (torch.autograd.grad(value, weight)[0] for value in (extra, plain))
+    torch.testing.assert_close((extra, ours), (plain, theirs))
+    assert ours.norm() > 0.01
+
+
+def test_pnn_keeps_old_columns_and_trains_its_adapters():
+    born, learned = [], []
+
+    class Watching(methods.Grow):
+        def begin(self):
+            super().begin()
+            born.append(copy.deepcopy(self.run.net.nodes[-1]))
+
+        def end(self):
+            learned.append(copy.deepcopy(self.run.net.nodes[-1]))
+
+    method = start(Watching, partial(models.PNN, width=32), replace(SGD, weight_decay=0))
+    train(method)
+    assert all(same(then, now) for then, now in zip(learned, method.run.net.nodes, strict=True))
+    for before, after in zip(born[2][:4], learned[2][:4], strict=True):
+        assert before.scales.shape == (2, 1) and (before.scales != after.scales).all()
+        assert not same(before.adapter[0], after.adapter[0]) and not same(before.adapter[2], after.adapter[2])

@@ -1,0 +1,107 @@
+import importlib
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import convolution
+import models
+import plan
+from hardware import Hardware
+
+# Rows whose published count fits no reading of their name, with the count of what the name says.
+EXCEPTIONS = {
+    ("table1", "WRN-28-2"): 1.48,
+    ("table2", "ViT-Base"): 86.57,
+    ("table2", "ViT-Large"): 304.33,
+    ("table5", "CNN x4 (16x) + GAP"): 20.0,
+    ("table7", "CNN x4 + BN + MaxPool + Skip"): 2.37,
+    ("table7", "CNN x8 + BN + MaxPool + Skip"): 7.82,
+    ("table11", "CNN x8"): 6.07,
+    ("table11", "CNN x8 + MaxPool"): 6.07,
+    ("table11", "ViT-512/1024"): 8.74,
+}
+
+
+@pytest.mark.parametrize(
+    "script", sorted(path.stem for path in ROOT.glob("exp_table*.py") if path.stem != "exp_table9")
+)
+def test_parameter_counts_are_the_published_ones(script):
+    table = importlib.import_module(script).TABLE
+    for row in table.rows:
+        millions = plan.size_of(row, plan.outline(row.benchmark)).params / 1e6
+        if expected := EXCEPTIONS.get((table.name, row.name.removesuffix(", replay"))):
+            assert millions == pytest.approx(expected, abs=0.01) and row.note, row.name
+        else:
+            assert round(millions, 2) == pytest.approx(row.published.params, abs=0.1101), row.name
+
+
+def test_counts_worked_by_hand():
+    def count(net):
+        return sum(p.numel() for p in net.parameters())
+
+    assert count(models.cnn((3, 32, 32), [5] * 20, 1)) == 28 * 32 + 289 * 64 + 577 * 128 + 2049 * 100 == 298_148
+    assert count(models.mlp((1, 28, 28), [10], 128, bn=True)) == 785 * 128 + 129 * 128 + 129 * 10 + 4 * 128
+
+
+FAMILIES = [
+    partial(models.mlp, width=16, depth=3, bn=True),
+    partial(models.cnn, width=1, deep=True, bn=True, pool="max", skip=True),
+    partial(models.cnn, width=1, pool="avg", gap=True, widen_last=2),
+    partial(models.imagenet_cnn, width=1, bn=True, pool="max", skip=True),
+    partial(models.resnet, depth=18, gap=False),
+    partial(models.imagenet_resnet, depth=50, wide=True),
+    partial(models.wrn, depth=16, width=2),
+    partial(models.vit, width=16, hidden=32),
+    models.baseline_resnet,
+]
+
+
+@pytest.mark.parametrize("model", FAMILIES)
+def test_the_body_and_the_current_head_get_gradients(model):
+    side = 64 if model is models.baseline_resnet else 16
+    net = model((3, side, side), [2, 3, 2])
+    F.cross_entropy(net(torch.rand(3, 3, side, side), 1), torch.arange(3)).backward()
+    for name, parameter in net.named_parameters():
+        if name.startswith(("heads.0", "heads.2")):
+            assert parameter.grad is None, name
+        else:
+            assert parameter.grad.abs().sum() > 0, name
+
+
+def test_weights_start_from_a_normal_cut_at_two_scales():
+    net = models.cnn((3, 32, 32), [5], 4)
+    layer, scale = net.body[2][0], 1 / math.sqrt(256 * 9)
+    assert layer.weight.abs().max().item() == pytest.approx(2 * scale, rel=1e-3)
+    assert layer.weight.std().item() == pytest.approx(0.8796 * scale, rel=5e-3)
+    assert not layer.bias.any() and not net.heads[0].bias.any()
+
+
+def test_each_image_goes_through_its_own_head():
+    net, x, heads = models.mlp((1, 2, 2), [2, 3], 4), torch.rand(3, 1, 2, 2), torch.tensor([1, 0, 1])
+    logits = net(x, heads)
+    torch.testing.assert_close(logits[[0, 2]], net(x, 1)[[0, 2]])
+    torch.testing.assert_close(logits[1], F.pad(net(x, 0)[1], (0, 1), value=-math.inf))
+
+
+@given(st.integers(1, 3), st.integers(1, 7), st.integers(1, 7), st.sampled_from([1, 2]), st.booleans())
+def test_the_matrix_product_is_the_convolution(images, height, width, stride, bias):
+    layer = nn.Conv2d(2, 3, 3, stride, 1, bias=bias).double().to(memory_format=torch.channels_last)
+    x = torch.randn(images, 2, height, width, dtype=torch.double, requires_grad=True)
+    ours, theirs = (y.relu_() for y in (convolution.convolve(layer, x), layer(x)))
+    inputs, weights = [x, *layer.parameters()], torch.randn_like(theirs)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(torch.autograd.grad(ours, inputs, weights), torch.autograd.grad(theirs, inputs, weights))
+
+
+def test_tuning_takes_the_wide_layers_and_leaves_the_model_plain():
+    net = models.cnn((3, 32, 32), [5], 4)
+    with Hardware().tuned([net.body]):
+        assert ["forward" in vars(layer[0]) for layer in net.body[:3]] == [False, True, True]
+    assert not any("forward" in vars(module) for module in net.modules())
