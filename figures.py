@@ -74,7 +74,7 @@ def against_parameters(summary: Summary) -> dict[str, Figure]:
                 axes.annotate(short, (x, ours["mean"]), (5, 3), textcoords="offset points", fontsize=7)
                 if row["verdict"] and metric in (row["published"] or {}):
                     axes.plot(x, row["published"][metric]["mean"], markerfacecolor="none", **style)
-            axes.plot([], [], label=kind, **style)
+            axes.plot([], [], label=f" {kind}", **style)
         if any(row["verdict"] for row in rows):
             axes.plot([], [], "o", color="0.4", markerfacecolor="none", label="published")
         axes.set(xscale="log", xlabel="Parameters (millions)", ylabel=f"{label} (%)")
@@ -91,13 +91,14 @@ def draw_curves(axes: Axes, rows: Rows) -> None:
         curves = np.array([[np.mean(after) for after in run["accuracy"]] for run in row["runs"]])
         tasks, mean, colour = [len(after) for after in row["runs"][0]["accuracy"]], curves.mean(0), COLOURS[n % 8]
         line = ("-", "--", ":")[n // 8 % 3]
-        axes.plot(tasks, mean, line, color=colour, marker=MARKERS[n % 8], markersize=3, label=row["name"])
+        axes.plot(tasks, mean, line, color=colour, marker=MARKERS[n % 8], markersize=3)
         if len(curves) > 1:
             spread = curves.std(0, ddof=1)
             axes.fill_between(tasks, mean - spread, mean + spread, color=colour, alpha=0.15, linewidth=0)
     axes.set(xlabel="Tasks learned", ylabel="Average accuracy so far (%)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=7.5)
+    # The space keeps a name that starts with an underscore in the legend.
+    axes.legend(axes.lines, [f" {row['name']}" for row in rows], loc="upper left", bbox_to_anchor=(1, 1), fontsize=7.5)
 
 
 def over_tasks(summary: Summary, name: str = "tasks") -> dict[str, Figure]:

@@ -151,10 +151,10 @@ def summarise_search(table: Table, planned: Sequence[Entry]) -> Summary:
     return {"format": store.FORMAT, "name": f"{table.name}-search", "title": title, "rows": list(rows.values())}
 
 
-def show(value: dict[str, float | None] | None) -> str:
-    if not value or value["mean"] is None:
-        return ""
-    return f"{value['mean']:.1f}" + ("" if value["std"] is None else f" ± {value['std']:.1f}")
+def show(value: dict[str, float | None] | None, published: bool = False) -> str:
+    """Ours to one decimal, and published values to the two that some have."""
+    numbers = [number for number in (value or {}).values() if number is not None]
+    return " ± ".join(str(round(float(number), 2)) if published else f"{number:.1f}" for number in numbers)
 
 
 def row_notes(row: dict[str, Any]) -> list[str]:
@@ -188,7 +188,7 @@ def sheet(summary: Summary) -> Sheet:
     for row, mark in zip(rows, marks, strict=True):
         paper = row["published"] or {}
         pairs = [(f"{row['params'] / 1e6:.2f}", str(paper.get("params") or ""))]
-        pairs += [(show(row[metric]), show(paper.get(metric))) for metric in metrics]
+        pairs += [(show(row[metric]), show(paper.get(metric), published=True)) for metric in metrics]
         params, *values = (f"{ours or '-'} ({theirs})" if theirs else ours or "-" for ours, theirs in pairs)
         width = [str(row["features"])] * features
         cells.append([row["name"], params, *width, *values, str(len(row["runs"])), row["verdict"] or "-", mark])

@@ -20,7 +20,8 @@ from errors import InputError
 
 FORMAT = 1
 OWN_FILE_BYTES = 1 << 18  # a tensor of this size gets a file to itself
-RECORD_FIELDS = {"seed": int, "status": str, "finished": str, "precision": str, "params": int, "data_notes": list}
+RECORD_FIELDS = {"seed": int, "status": str, "finished": str, "precision": str, "params": int, "processes": int}
+RECORD_FIELDS |= {"data_notes": list}
 
 Record = dict[str, Any]
 
@@ -70,7 +71,8 @@ def read_record(path: Path) -> Record | None:
     try:
         record = json.loads(path.read_bytes())
         check_format(record["format"], path)
-        if not all(isinstance(record[name], kind) for name, kind in RECORD_FIELDS.items()):
+        outcome = {"test_images": int} if record["status"] == "done" else {"cause": str}
+        if not all(isinstance(record[name], kind) for name, kind in (RECORD_FIELDS | outcome).items()):
             raise ValueError("a field has the wrong type")
         if record["status"] == "done":
             accuracy, tasks = record["accuracy"], record["tasks"]

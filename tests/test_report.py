@@ -1,0 +1,116 @@
+import csv
+import math
+from dataclasses import replace
+from statistics import stdev
+
+import numpy as np
+import pytest
+from helpers import ROWS, run, table
+
+import figures
+import report
+import verdicts
+from tables import Published
+
+PAPER = Published(0.3, (62.2, 1.35), (12.6, 1.14), (74.1, 7.72))
+
+
+@pytest.mark.parametrize(
+    ("ours", "verdict"),
+    [
+        ({"average_accuracy": [61, 62], "forgetting": [13, 14]}, "matches"),
+        ({"average_accuracy": [61, 62], "forgetting": [20, 20.1]}, "differs"),
+        ({"average_accuracy": [50, 60]}, "undecided"),
+        ({"learning_accuracy": [70, 70.1, 70.2]}, "differs"),  # the published ± 7.72 is not over seeds
+        ({"average_accuracy": [62.2]}, "undecided"),
+        ({"average_accuracy": [57]}, "undecided"),
+        ({"average_accuracy": [56]}, "differs"),
+    ],
+)
+def test_a_rows_verdict(ours, verdict):
+    assert verdicts.judge_row(ours, PAPER) == verdict
+
+
+@pytest.mark.parametrize(
+    ("differences", "options", "verdict"),
+    [
+        ([1, 1.5, 2], {}, "holds"),  # 1.5 ± 1.24
+        ([0.5, 1, 1.5], {}, "undecided"),
+        ([-1, -1.5, -2], {}, "fails"),
+        ([10], {"spread": 2.65}, "undecided"),
+        ([11], {"spread": 2.65}, "holds"),
+        ([11], {"images": 100}, "undecided"),
+        ([-0.5, 0, 0.5], {"within": 2}, "holds"),
+        ([-4, -4.5, -5], {"within": 2}, "fails"),
+    ],
+)
+def test_a_claims_verdict(differences, options, verdict):
+    assert verdicts.judge_claim(differences, **{"spread": None, "images": 10_000} | options) == verdict
+
+
+def test_published_rows_that_break_the_definitions():
+    assert verdicts.impossible(Published(23.6, (56.2, 0.88), (9.5, 0.38), (67.8, 5.09)), 20)
+    assert not verdicts.impossible(PAPER, 20)
+    assert not verdicts.impossible(Published(0.1, (70.8, 0.68), (31.4, 0.9), (96.0, 0.9)), 5)  # within rounding
+
+
+def test_the_outputs_agree_with_the_matrices(tmp_path):
+    quoted = table([replace(row, published=PAPER) for row in ROWS], columns=["joint_accuracy"], figures=[figures.bars])
+    _, summary = run(tmp_path, "--seeds", 0, 1, of=quoted)
+    plain, bn = summary["rows"]
+    ends = [sum(each["accuracy"][-1]) / 3 for each in plain["runs"]]
+    assert plain["average_accuracy"] == pytest.approx({"mean": sum(ends) / 2, "std": stdev(ends)})
+    assert plain["joint_accuracy"]["mean"] == pytest.approx(np.mean([each["accuracy"] for each in plain["joint_runs"]]))
+    assert plain["published"]["average_accuracy"] == {"mean": 62.2, "std": 1.35} and plain["verdict"]
+    assert summary["claims"][0]["difference"]["mean"] == pytest.approx(
+        plain["forgetting"]["mean"] - bn["forgetting"]["mean"]
+    )
+    assert f"{sum(ends) / 2:.1f} ± {stdev(ends):.1f} (62.2 ± 1.35)" in (tmp_path / "tiny.md").read_text()
+    with (tmp_path / "tiny.csv").open() as file:
+        assert float(next(csv.DictReader(file))["average_accuracy_std"]) == pytest.approx(stdev(ends))
+    assert (tmp_path / "tiny-bars.png").read_bytes()[:4] == b"\x89PNG"
+
+
+def test_a_departure_is_in_every_output_and_takes_the_verdict_away(tmp_path, capsys):
+    _, summary = run(tmp_path, "--epochs", 1, of=table([replace(ROWS[0], published=PAPER)]))
+    assert summary["rows"][0]["verdict"] is None and summary["rows"][0]["average_accuracy"]["std"] is None
+    texts = [(tmp_path / f"tiny.{suffix}").read_text() for suffix in ("json", "md", "csv", "tex")]
+    drawn = figures.over_tasks(summary)["tasks"].get_supxlabel()
+    assert all("epochs 1 in place of 2" in text for text in [*texts, drawn, capsys.readouterr().out])
+
+
+def test_names_stay_text(tmp_path):
+    name = "=a|b_$\\x$ & <i>/..%"
+    makers = [figures.bars, figures.over_tasks, figures.against_parameters, lambda s: figures.batch_norm(s, {})]
+    _, summary = run(
+        tmp_path, of=table([replace(ROWS[1], name=name), replace(ROWS[0], name="_hidden")], figures=makers)
+    )
+    assert summary["rows"][0]["name"] == name and (tmp_path / "tiny-a-b_-x-i.png").exists()
+    assert (tmp_path / "tiny.csv").read_text().splitlines()[1].startswith(f"'{name},")
+    assert r"| =a\|b\_\$\\x\$ \& \<i\>/..% " in (tmp_path / "tiny.md").read_text()
+    assert (
+        r"=a\textbar{}b\_\$\textbackslash{}x\$ \& \textless{}i\textgreater{}/..\%"
+        in (tmp_path / "tiny.tex").read_text()
+    )
+    legend = figures.over_tasks(summary)["tasks"].axes[0].get_legend()
+    assert [text.get_text().strip() for text in legend.get_texts()] == [name, "_hidden"]
+
+
+def test_bn_drift_and_density_worked_by_hand():
+    layers = [{"mean": [0, 0], "variance": [1, 3]}, {"mean": [1, -1], "variance": [1, 5]}]
+    assert report.bn_drift(layers) == pytest.approx(75, abs=0.01)
+    width = 2**-0.2
+    assert figures.density(np.array([-1.0, 1.0]), np.zeros(1))[0] == pytest.approx(
+        math.exp(-0.5 / width**2) / width / math.sqrt(2 * math.pi)
+    )
+
+
+def test_the_tree_as_text():
+    nodes = [
+        {"parent": -1, "entropy_ratios": []},
+        {"parent": -1, "entropy_ratios": [0.9]},
+        {"parent": 0, "entropy_ratios": [0.25, 0.5]},
+    ]
+    lines = figures.tree_text(nodes).splitlines()
+    assert lines[:4] == ["backbone", "  task 1", "    task 3 (0.25)", "  task 2 (lowest 0.90)"]
+    assert lines[-1] == "task 3: 0.250 0.500"

@@ -1,0 +1,219 @@
+import json
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from helpers import ROWS, SGD, records, results, run, small_net, table
+
+import common
+import flags
+import models
+import progress
+import store
+import sweep
+from errors import InputError
+
+
+@pytest.fixture
+def tasks_trained(monkeypatch):
+    """A list that gains the number of each task whose training starts."""
+    started, make = [], common.make_optimizer
+    monkeypatch.setattr(common, "make_optimizer", lambda run, *more: (started.append(run.t), make(run, *more)))
+    return started
+
+
+def interrupt_after_a_task(out, monkeypatch, *more):
+    save = store.save_checkpoint
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
+        patch.setattr(store, "save_checkpoint", save_and_stop)
+        patch.setattr(sys, "argv", ["x", "--out", str(out), "--seeds", "0", "--threads", "1", "--rows", "plain", *more])
+        sweep.main(table())
+    assert stopped.value.code == 130
+    return next(out.glob("work/*.checkpoint"))
+
+
+def test_a_row_alone_equals_the_row_in_a_sweep_and_leaves_no_checkpoint(tmp_path, capsys):
+    _, together = run(tmp_path / "a", "--seeds", 1, 0)
+    assert "4 runs, 0 stored, 4 to train. Device: cpu" in capsys.readouterr().out
+    run(tmp_path / "b", "--rows", "WITHbn")
+    assert len(results(tmp_path / "b")) == 1 and results(tmp_path / "b").items() <= results(tmp_path / "a").items()
+    assert [[r["seed"] for r in row["runs"]] for row in together["rows"]] == [[0, 1], [0, 1]]
+    assert {path.suffix for path in (tmp_path / "a/work").iterdir()} <= {".lock"}
+
+
+def test_runs_are_shared_between_tables_and_never_stale(tmp_path, tasks_trained):
+    run(tmp_path, "--rows", "plain")
+    first = records(tmp_path)
+    run(tmp_path, "--tasks", 3, of=replace(table([replace(ROWS[0], name="renamed")]), script="exp_other.py"))
+    assert records(tmp_path) == first and tasks_trained == [0, 1, 2]
+    run(tmp_path, "--rows", "plain", "--lr", 0.01)
+    run(tmp_path, of=table([replace(ROWS[0], model=partial(models.mlp, width=3))]))
+    assert len(records(tmp_path)) == 3 and first.items() <= records(tmp_path).items()
+
+
+def test_other_data_under_one_name_is_another_run_and_report_only_takes_the_newest(tmp_path, monkeypatch):
+    run(tmp_path, "--rows", "plain")
+    generated = sweep.plan.sources.generated
+    monkeypatch.setattr(
+        sweep.plan.sources, "generated", lambda classes, train, test, *_: generated(classes, train, test, 7)
+    )
+    _, newer = run(tmp_path, "--rows", "plain")
+    _, stored = run(tmp_path, "--report-only")
+    assert len(records(tmp_path)) == 2 and stored["rows"][0] == newer["rows"][0]
+    assert (stored["rows"][1]["verdict"], stored["rows"][1]["params"]) == ("not run", 112 + 8 + 3 * 74)
+
+
+def test_ctrl_c_says_how_to_go_on_and_the_same_command_does(tmp_path, monkeypatch, capsys, tasks_trained):
+    interrupt_after_a_task(tmp_path / "a", monkeypatch)
+    assert capsys.readouterr().err.strip().endswith("run the same command to go on.")
+    run(tmp_path / "a", "--rows", "plain")
+    assert tasks_trained == [0, 1, 2]
+    run(tmp_path / "b", "--rows", "plain")
+    assert results(tmp_path / "a") == results(tmp_path / "b")
+
+
+def test_rerun_keeps_the_old_record_until_it_has_a_new_one(tmp_path, monkeypatch, tasks_trained):
+    run(tmp_path, "--rows", "plain")
+    before, values = records(tmp_path), results(tmp_path)
+    interrupt_after_a_task(tmp_path, monkeypatch, "--rerun")
+    assert records(tmp_path) == before
+    run(tmp_path, "--rows", "plain")
+    assert tasks_trained == [0, 1, 2] * 2 and records(tmp_path) != before and results(tmp_path) == values
+
+
+@pytest.mark.parametrize("pattern", ["*.pt", "index.json"])
+def test_a_damaged_checkpoint_is_set_aside(pattern, tmp_path, monkeypatch, capsys, tasks_trained):
+    path = next(interrupt_after_a_task(tmp_path, monkeypatch).glob(pattern))
+    path.write_bytes(path.read_bytes()[:-2] + b"!!")
+    assert run(tmp_path, "--rows", "plain")[0] == 0 and tasks_trained == [0, 0, 1, 2]
+    assert "is damaged" in capsys.readouterr().err and len(list(tmp_path.glob("work/*.damaged-*"))) == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda record: "",
+        lambda record: "[]",
+        lambda record: json.dumps(record | {"accuracy": record["accuracy"][:2]}),
+        lambda record: json.dumps(record | {"accuracy": [[1], [2, "x"], [3, 4, 5]]}),
+        lambda record: json.dumps({key: value for key, value in record.items() if key != "processes"}),
+    ],
+)
+def test_a_damaged_record_is_set_aside(damage, tmp_path, capsys):
+    run(tmp_path, "--rows", "plain")
+    before, [(name, record)] = results(tmp_path), records(tmp_path).items()
+    (tmp_path / "records" / name).write_text(damage(record))
+    run(tmp_path, "--rows", "plain")
+    assert results(tmp_path) == before and "is damaged" in capsys.readouterr().err
+    assert next(tmp_path.glob("records/*.damaged-*")).read_text() == damage(record)
+
+
+def test_a_newer_record_is_left_alone(tmp_path):
+    run(tmp_path, "--rows", "plain")
+    [(name, record)] = records(tmp_path).items()
+    (tmp_path / "records" / name).write_text(json.dumps(record | {"format": 2}))
+    with pytest.raises(InputError, match=r"format 2.*Update"):
+        run(tmp_path, "--rows", "plain")
+    assert records(tmp_path)[name]["format"] == 2
+
+
+def test_failed_runs_are_recorded_and_the_others_go_on(tmp_path, monkeypatch, tasks_trained):
+    wild = replace(ROWS[0], name="wild", model=partial(models.mlp, width=8), training=replace(SGD, lr=1e30))
+    mixed, evaluate = table([wild, *ROWS]), common.evaluate
+
+    def greedy(method, task):
+        if method.run.t == 1 and "batch_norm" in method.run.log:
+            torch.empty(2**60, dtype=torch.uint8)
+        return evaluate(method, task)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(common, "evaluate", greedy)
+        status, summary = run(tmp_path, of=mixed)
+    causes = [[failure["cause"][:13] for failure in row["failed"]] for row in summary["rows"]]
+    assert status == 1 and causes == [["diverged in e"], [], ["out of memory"]] and len(summary["rows"][1]["runs"]) == 1
+    tasks_trained.clear()
+    status, summary = run(tmp_path, of=mixed)  # memory may be free now, but a divergence would repeat itself
+    assert status == 1 and tasks_trained == [1, 2] and [len(row["runs"]) for row in summary["rows"]] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["--rows", "with B"], 'Did you mean "with BN"'),
+        (["--epochs", "0"], "--epochs: needs a whole number above 0"),
+        (["--lr", "-1"], "--lr: needs a number above 0"),
+        (["--lr", "nan"], "--lr: needs a number above 0"),
+        (["--seeds", "-1"], "from 0 up"),
+        (["--tasks", "4"], "has 3 tasks, and 4 were asked for"),
+        (["--classes-per-task", "7"], "6 classes, too few for a task"),
+        (["--image-size", "2"], "does not take 3×2×2 images"),
+        (["--dataset", "cifar1000"], "neither a folder nor one of"),
+        (["--out", "file/below"], "Cannot write to file/below"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_training(given, message, tmp_path, monkeypatch, capsys, tasks_trained):
+    (tmp_path / "file").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["x", *given])
+    with pytest.raises(SystemExit) as stopped:
+        sweep.main(table())
+    [line] = capsys.readouterr().err.splitlines()
+    assert stopped.value.code == 2 and message in line and not tasks_trained
+
+
+def test_rows_by_name_and_glob_and_flags_over_presets():
+    rows = [replace(ROWS[0], name=name) for name in ("CNN x1", "CNN x16", "CNN x4 [a]", "ViT")]
+    assert [row.name for row in flags.select(rows, ["vit", "cnn×1"])] == ["CNN x1", "ViT"]
+    assert [row.name for row in flags.select(rows, ["CNN x1*", "CNN x4 [a]"])] == ["CNN x1", "CNN x16", "CNN x4 [a]"]
+    given = flags.parse(table(quick={"epochs": 3, "tasks": 2}), ["--preset", "quick", "--epochs", "7"])
+    assert (given.epochs, given.tasks, given.seeds, flags.parse(table(), []).seeds) == (7, 2, [0], [0, 1, 2, 3, 4])
+
+
+def test_a_search_picks_the_best_on_held_out_images_and_resumes(tmp_path, capsys, tasks_trained):
+    searched = table(
+        [replace(ROWS[0], model=partial(models.mlp, width=8))], grid={"lr": (1e-6, 0.01, 1e30), "epochs": (1, 9)}
+    )
+    status, summary = run(tmp_path, "--search", "--epochs", 4, of=searched)
+    [row], done = summary["rows"], [record for record in records(tmp_path).values() if record["status"] == "done"]
+    assert status == 0 and "Search of 4 settings: 4 runs" in capsys.readouterr().out
+    assert [candidate["settings"]["lr"] for candidate in row["candidates"]] == [0.05, 1e-6, 0.01, 1e30]
+    assert row["chosen"]["average_accuracy"]["mean"] == max(common.average_accuracy(r["accuracy"]) for r in done)
+    assert [record["test_images"] for record in done] == [6] * 3  # one of each class's nine training images
+    tasks_trained.clear()
+    assert run(tmp_path, "--search", "--epochs", 4, of=searched)[1] == summary and not tasks_trained
+
+
+def test_the_papers_grids_have_their_sizes():
+    import exp_table3
+    import exp_table7
+    import exp_tree
+
+    for script, name, size in [
+        (exp_table3, "MLP-128", 48),
+        (exp_table7, "CNN x4", 160),
+        (exp_table7, "CNN x3", 64),
+        (exp_tree, "replay, CIFAR-100", 36),
+    ]:
+        [row], given = flags.select(script.ROWS, [name]), flags.parse(script.TABLE, ["--search"])
+        assert len(flags.candidates(script.TABLE, row, row, given)) == size
+
+
+def test_cheap_runs_go_first(tmp_path):
+    run(tmp_path, of=table([replace(ROWS[0], model=small_net, training=replace(SGD, epochs=9), name="long"), ROWS[0]]))
+    assert [r["row"] for r in sorted(records(tmp_path).values(), key=lambda r: r["finished"])] == ["plain", "long"]
+
+
+def test_the_time_left_and_the_warning_of_days(tmp_path, monkeypatch, capsys):
+    assert progress.time_left([100, 900], before=[0.25, 0], now=[0.75, 0], elapsed=10) == 185
+    monkeypatch.setattr(progress, "SETTLED_AFTER", -1)
+    job = sweep.Job("id", ROWS[0], 0, [], None, 3 * progress.DAY * progress.ASSUMED_FLOPS, [])
+    with progress.showing([job], tmp_path, pending=lambda job: True, finished=str):
+        pass
+    assert "about 3 days. --preset quick takes minutes, and --rows" in capsys.readouterr().out
