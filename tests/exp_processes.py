@@ -1,0 +1,31 @@
+"""A tiny table for real processes. It notes each task that it starts, and with HOLD set it stalls one run midway."""
+
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from helpers import ROWS
+
+import common
+import sweep
+from tables import Table
+
+
+def note_and_maybe_hold(run, stage, resumed, make=common.make_optimizer):
+    name = f"{bool(list(run.net.buffers()))}-{run.seed}-{stage}"
+    with open("started", "a") as file:
+        print(name, file=file)
+    if name == "True-1-1" and "HOLD" in os.environ and not Path("held").exists():
+        Path("pid").write_text(str(os.getpid()))
+        Path("pid").rename("held")
+        while not Path("release").exists():
+            time.sleep(0.1)
+    make(run, stage, resumed)
+
+
+TABLE = Table(__file__, __doc__, [replace(row, benchmark=replace(row.benchmark, flip=True)) for row in ROWS])
+
+if __name__ == "__main__":
+    common.make_optimizer = note_and_maybe_hold
+    sweep.main(TABLE)

@@ -1,0 +1,163 @@
+"""Every script under --preset smoke, the manual's examples, and the installed project."""
+
+import importlib
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ENVIRONMENT, ROOT, records
+
+import hardware
+import sweep
+from common import average_accuracy
+
+# The rows, those of them too large to train here, and the pictures.
+SCRIPTS = {
+    "table1": (18, 3, ["fig1b", "fig1c", "fig2a"]),
+    "table2": (9, 7, ["fig2b"]),
+    "table3": (11, 0, ["tasks"]),
+    "table4": (14, 0, ["bars"]),
+    "table5": (7, 0, ["bars"]),
+    "table6": (4, 0, ["bars"]),
+    "table7": (16, 0, ["bars"]),
+    "table8": (9, 0, ["fig1a"]),
+    "table9": (2, 0, ["tasks"]),
+    "table10": (28, 0, ["bars"]),
+    "table11": (14, 0, ["tasks"]),
+    "bn_stats": (2, 0, ["fig3", "fig4"]),
+    "tree": (32, 0, ["fig3", "fig2-tree-cifar-100"]),
+    "multidataset": (9, 0, ["tasks"]),
+    "defaults": (0, 0, []),
+}
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    """One folder for all scripts, so that the rows which they share are trained once."""
+    return tmp_path_factory.mktemp("smoke")
+
+
+def test_no_script_is_missing_here():
+    assert {path.stem for path in ROOT.glob("exp_*.py")} == {f"exp_{name}" for name in SCRIPTS}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_smoke(name, out, tmp_path):
+    table, (count, too_large, pictures) = importlib.import_module(f"exp_{name}").TABLE, SCRIPTS[name]
+    assert sweep.run_table(table, ["--preset", "smoke", "--out", str(out), "--data-dir", str(tmp_path)]) == 0
+    summary = json.loads((out / f"{name}.json").read_text())
+    rows, trained = summary["rows"], [row for row in summary["rows"] if row["runs"]]
+    assert summary["format"] == 1 and len(summary["claims"]) == len(table.claims) and not any(tmp_path.iterdir())
+    assert len(rows) == count and sum("meta device only" in " ".join(row["notes"]) for row in rows) == too_large
+    assert len(trained) == count - too_large
+    for row in trained:
+        [run] = row["runs"]
+        assert [len(after) for after in run["accuracy"]] == list(range(1, run["tasks"] + 1)) and run["tasks"] > 1
+        assert row["average_accuracy"] == {"mean": average_accuracy(run["accuracy"]), "std": None}
+        assert row["verdict"] is None and any("generated" in departure for departure in row["departures"])
+        assert all(row[column] for column in table.columns)
+        if "tree" in run and row["settings"]["scenario"] == "task":
+            assert row["forgetting"]["mean"] == 0
+    assert all(
+        (out / f"{name}-{picture}.{suffix}").stat().st_size > 5000 for picture in pictures for suffix in ("png", "pdf")
+    )
+    assert sweep.command_line.select(table.rows, table.quick.get("rows"))
+
+
+def test_tables_share_their_runs():
+    keys = {}
+    for name, row in [
+        ("table1", "CNN x4"),
+        ("table4", "CNN x4"),
+        ("table10", "CNN x4"),
+        ("table4", "CNN x4 + All"),
+        ("table7", "CNN x4 + BN + MaxPool + Skip"),
+        ("table1", "ViT-1024/1546"),
+        ("table6", "ViT-1024/1536, 8 heads"),
+    ]:
+        [found] = sweep.command_line.select(importlib.import_module(f"exp_{name}").ROWS, [row])
+        keys.setdefault(sweep.plan.key_of(found), []).append(name)
+    assert list(keys.values()) == [["table1", "table4", "table10"], ["table4", "table7"], ["table1", "table6"]]
+
+
+def test_bf16_on_avx2_gets_a_warning(monkeypatch, capsys):
+    accelerator = sweep.Accelerator(cpu=not torch.cuda.is_available())
+    monkeypatch.setattr(type(accelerator), "mixed_precision", "bf16")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    assert hardware.choose_hardware(accelerator, 1, False).precision == "bf16"
+    assert ("ten times slower" in capsys.readouterr().err) == (accelerator.device.type == "cpu")
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_the_quick_edits(number, tmp_path, monkeypatch):
+    edit, script = examples("edits.md")[number], tmp_path / "exp_mine.py"
+    assert len(edit.splitlines()) <= 15
+    script.write_text((ROOT / "exp_table1.py").read_text().replace("\nCLAIMS = [", f"\n{edit}\nCLAIMS = ["))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        sys,
+        "argv",
+        [
+            "exp_mine.py",
+            "--preset",
+            "smoke",
+            "--train-per-class",
+            "30",
+            "--test-per-class",
+            "30",
+            "--rows",
+            "CNN x1",
+            "my*",
+        ],
+    )
+    with pytest.raises(SystemExit) as stopped:
+        runpy.run_path(str(script), run_name="__main__")
+    plain, mine = json.loads((tmp_path / "runs/mine.json").read_text())["rows"]
+    assert stopped.value.code == 0 and len(records(tmp_path / "runs")) == 2
+    assert len(mine["runs"][0]["accuracy"]) == 3 and mine["runs"][0]["accuracy"] != plain["runs"][0]["accuracy"]
+
+
+def test_the_manuals_tree(tmp_path, monkeypatch):
+    [example] = examples("trees.md")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(example.replace('"timm/resnet18.a1_in1k"', '"none", inner=(8,)'), names)
+    assert names["tree"].classes == [2, 3] and names["tasks"].tolist() == [0] * 20 + [1] * 30
+
+
+def test_the_wheel_runs_outside_the_checkout_and_writes_nothing_into_itself(tmp_path):
+    source, site, elsewhere = (tmp_path / name for name in ("source", "site", "elsewhere"))
+    source.mkdir()
+    elsewhere.mkdir()
+    for path in [
+        *ROOT.glob("*.py"),
+        *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE")),
+    ]:
+        shutil.copy(path, source)
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--quiet"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, source], check=True)
+    installed = sorted(site.rglob("*"))
+    assert {path.name for path in site.glob("*.py")} == {path.name for path in ROOT.glob("*.py")} - {"publish.py"}
+    command = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "-m",
+        "exp_table1",
+        "--preset",
+        "smoke",
+        "--rows",
+        "CNN x1",
+    ]
+    subprocess.run(command, cwd=elsewhere, env=ENVIRONMENT | {"PYTHONPATH": str(site)}, check=True)
+    assert json.loads((elsewhere / "runs/table1.json").read_text())["rows"][0]["params"] == 298_148
+    assert sorted(site.rglob("*")) == installed
