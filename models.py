@@ -382,7 +382,7 @@ class Discriminant(Growing):
         heads: Sequence[int],
         pretrained: Weights | None = None,
         batch_norm: bool = True,
-        shrinkage: float = 0.01,
+        shrinkage: float = 0.3,
     ) -> None:
         super().__init__()
         self.backbone = backbone(resnet18(pretrained, batch_norm)).requires_grad_(False)
@@ -459,8 +459,8 @@ class Tree(Discriminant):
         batch_norm: bool = False,
         inner: Sequence[int] = (256, 512, 512),
         drop: float = 0.5,
-        shrinkage: float = 0.01,
-        lda_weight: float = 1.0,
+        shrinkage: float = 0.3,
+        lda_weight: float = 0.1,
     ) -> None:
         super().__init__(shape, heads, pretrained, batch_norm, shrinkage)
         self.shape, self.batch_norm, self.inner, self.drop = shape, batch_norm, inner, drop
