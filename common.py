@@ -249,7 +249,7 @@ def train(
         examples = method.examples()
         epochs = run.training.epochs if run.parameters else 0
         steps = math.ceil(len(examples.labels) / run.training.batch_size)
-        for run.epoch in range(first_epoch, epochs):  # noqa: B020 (it is not what is iterated over)
+        for run.epoch in range(first_epoch, epochs):
             run.reseed(run.epoch, run.hardware.rank)
             run.net.train()
             with run.hardware.tuned(changing_parts(run.net)):

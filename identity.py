@@ -79,12 +79,16 @@ def describe_definition(thing: Any, seen: list[object]) -> object:
             scope = scope | closure(method)
             given += [method.__defaults__, method.__kwdefaults__]
     elif inspect.isfunction(thing):
-        node, scope = function_node(thing.__code__), thing.__globals__ | closure(thing)
+        node, scope = function_node(thing.__code__, thing.__code__.co_filename), thing.__globals__ | closure(thing)
         given = [thing.__defaults__, thing.__kwdefaults__]
     else:
         return name
-    used: dict[str, object] = {}
-    return [plain(node, scope, used, set()), describe([given, used], seen)]
+    syntax, mentions = read_node(node)
+    used = {name: scope[name] for name, attribute in mentions if name in scope and attribute is None}
+    for name, attribute in mentions:  # as in `models.cnn`
+        if attribute and isinstance(module := scope.get(name), ModuleType) and not in_library(module.__name__):
+            used[f"{name}.{attribute}"] = getattr(module, attribute, None)
+    return [syntax, describe([given, used], seen)]
 
 
 def closure(function: Any) -> dict[str, object]:
@@ -102,11 +106,12 @@ def parse(file: str) -> ast.Module:
     return ast.parse("".join(lines))
 
 
-def function_node(code: CodeType) -> ast.AST:
+@cache
+def function_node(code: CodeType, file: str) -> ast.AST:
     """The definition that starts on the code's first line. Lambdas on one line are told apart by their columns."""
     spots = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and end]
     found: list[ast.AST] = []
-    for node in ast.walk(parse(code.co_filename)):
+    for node in ast.walk(parse(file)):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             if min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)]) == code.co_firstlineno:
                 return node
@@ -115,7 +120,7 @@ def function_node(code: CodeType) -> ast.AST:
             if all(start <= spot <= end for spot in spots):
                 found.append(node)
     if not found:
-        raise InputError(f"{code.co_filename} changed while it was starting. Run the command again.")
+        raise InputError(f"{file} changed while it was starting. Run the command again.")
     return found[-1]
 
 
@@ -129,6 +134,7 @@ def written_methods(kind: type) -> list[Any]:
     return [member for member in members if member.__code__.co_filename == file_of(kind)]
 
 
+@cache
 def class_node(kind: type) -> ast.AST:
     lines = [method.__code__.co_firstlineno for method in written_methods(kind)]
     found = [
@@ -146,23 +152,25 @@ def local_names(node: ast.AST) -> set[str]:
     }
 
 
-def plain(node: Any, scope: dict[str, Any], used: dict[str, object], local: set[str]) -> object:
-    """A syntax tree as lists that are the same in every Python version. Fills `used` with the globals that it names."""
-    if isinstance(node, list):
-        is_text = [isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant) for n in node]
-        return [plain(item, scope, used, local) for item, text in zip(node, is_text, strict=True) if not text]
-    if not isinstance(node, ast.AST):
-        return repr(node)
-    if isinstance(node, ast.FunctionDef | ast.Lambda):
-        local = local | local_names(node)
-    if isinstance(node, ast.Name) and node.id in scope and node.id not in local:
-        used[node.id] = scope[node.id]
-    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):  # as in `models.cnn`
-        module = scope.get(node.value.id)
-        if isinstance(module, ModuleType) and not in_library(module.__name__):
-            used[f"{node.value.id}.{node.attr}"] = getattr(module, node.attr, None)
-    fields = [(name, value) for name, value in ast.iter_fields(node) if name not in IGNORED_FIELDS]
-    return [
-        type(node).__name__,
-        *([name, plain(v, scope, used, local)] for name, v in fields if v is not None and v != []),
-    ]
+@cache
+def read_node(definition: ast.AST) -> tuple[object, set[tuple[str, str | None]]]:
+    """The syntax as lists that every Python version agrees on, and the outer names in it with their attributes."""
+    mentions: set[tuple[str, str | None]] = set()
+
+    def plain(node: Any, local: set[str]) -> object:
+        if isinstance(node, list):
+            return [
+                plain(n, local) for n in node if not (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))
+            ]
+        if not isinstance(node, ast.AST):
+            return repr(node)
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            local = local | local_names(node)
+        if isinstance(node, ast.Name) and node.id not in local:
+            mentions.add((node.id, None))
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            mentions.add((node.value.id, node.attr))
+        fields = [(name, value) for name, value in ast.iter_fields(node) if name not in IGNORED_FIELDS]
+        return [type(node).__name__, *([name, plain(v, local)] for name, v in fields if v is not None and v != [])]
+
+    return plain(definition, set()), mentions

@@ -41,12 +41,20 @@ class Entry:
 
     own: Row
     row: Row
-    size: Size
+    tasks: Sequence[Task]  # an outline of them, until the data is read
     departures: list[str]
     paper_tasks: int
     keys: dict[str, str]  # of its "runs", and of its "joint_runs" if the table has that column
     skipped: str = ""
     records: dict[str, list[store.Record]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> Size:
+        classes = tuple(task.classes for task in self.tasks)
+        try:
+            return measure(self.row.model, self.row.benchmark.shape, tuple(head_sizes(self.tasks)), classes)
+        except InputError as error:
+            raise InputError(f'The network of "{self.row.name}" {error}') from None
 
 
 @dataclass
@@ -92,13 +100,6 @@ def measure(model: Callable[..., nn.Module], shape: Shape, heads: tuple[int, ...
     raise InputError(f"does not take {'×'.join(map(str, shape))} images ({cause}). Change the model or --image-size.")
 
 
-def size_of(row: Row, tasks: Sequence[Task]) -> Size:
-    try:
-        return measure(row.model, row.benchmark.shape, tuple(head_sizes(tasks)), tuple(task.classes for task in tasks))
-    except InputError as error:
-        raise InputError(f'The network of "{row.name}" {error}') from None
-
-
 def cost_of(row: Row, size: Size, tasks: Sequence[Task]) -> float:
     """In FLOPs, with a step's update and overhead counted as the FLOPs that take as long."""
     images = [len(task.train) for task in tasks[: row.benchmark.tasks]]
@@ -119,7 +120,7 @@ def variants(table: Table, row: Row) -> dict[str, Row]:
 
 
 def entries(table: Table, flags: argparse.Namespace) -> list[Entry]:
-    """Needs no data. The sizes are those of the data that the benchmark expects."""
+    """The rows that the flags ask for, and the keys of their runs. Needs no data."""
     found = []
     for own in command_line.select(table.rows, flags.rows):
         row, paper_tasks = command_line.override(own, flags), len(outline(own.benchmark))
@@ -129,10 +130,10 @@ def entries(table: Table, flags: argparse.Namespace) -> list[Entry]:
                 row = replace(row, benchmark=replace(row.benchmark, tasks=None))
         else:
             tasks = outline(replace(row.benchmark, classes_per_task=own.benchmark.classes_per_task))
-        size, departures = size_of(row, tasks), command_line.departures(own, row)
+        departures = command_line.departures(own, row)
         for each in command_line.candidates(table, own, row, flags) if flags.search else [row]:
             keys = {kind: key_of(variant) for kind, variant in variants(table, each).items()}
-            found.append(Entry(own, each, size, departures, paper_tasks, keys))
+            found.append(Entry(own, each, tasks, departures, paper_tasks, keys))
     return found
 
 
@@ -183,7 +184,7 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
                     raise
                 entry.skipped = str(error)
                 break
-            entry.size = size_of(entry.row, tasks)
+            entry.tasks = tasks
             if flags.preset == "smoke" and (entry.size.trained > SMOKE_PARAMETERS or entry.size.flops > SMOKE_FLOPS):
                 entry.skipped = "Too large for --preset smoke: checked on the meta device only."
                 break

@@ -203,6 +203,8 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
 
     for job in jobs if first else []:
         review(out, job, flags.rerun)
+    if first:
+        publish(figures=False)  # builds every network once, which must not happen in the thread beside training
     to_do = [job for job in jobs if pending(out, job)]
     if first and not flags.report_only:
         what = f"Search of {len(planned)} settings" if flags.search else "Plan"

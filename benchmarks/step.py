@@ -21,7 +21,8 @@ from common import SPLIT_CIFAR100, Method, Run, Training, make_run, train
 from hardware import Hardware, keep_freed_memory
 from models import cnn
 
-REPEATS = 5
+REPEATS = 3
+DATA_DIR = Path(sys.argv[1] if len(sys.argv) > 1 else "data")
 
 
 def one_task(data: sources.Data, width: int, epochs: int, hardware: Hardware) -> Run:
@@ -61,8 +62,7 @@ def avalanche(run: Run) -> float:
 
 
 def read_cifar100() -> sources.Data:
-    root = Path(sys.argv[1] if len(sys.argv) > 1 else "data")
-    return sources.read("cifar100", root, root, 32, False, torch.device("cpu"))
+    return sources.read("cifar100", DATA_DIR, DATA_DIR, 32, False, torch.device("cpu"))
 
 
 def main() -> None:
@@ -78,11 +78,10 @@ def main() -> None:
             "ours, fp32, compiled": (ours, Hardware(compiler="inductor")),
         }
         times: dict[str, list[float]] = {name: [] for name in contenders}
+        ours(one_task(data, width, 1, Hardware(compiler="inductor")))  # compiling is not timed
         for _ in range(REPEATS):  # in turns, so that a busy machine slows all alike
             for name, (measure, hardware) in contenders.items():
                 run = one_task(data, width, epochs, hardware)
-                if hardware.compiler:
-                    measure(one_task(data, width, 1, hardware))  # compiles the short last batch too
                 times[name].append(1000 * measure(run))
         print(f"CNN x{width}, batch 8, threads: {threads}")
         for name, values in times.items():

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import convolution
+import flags
 import models
 import plan
 from hardware import Hardware
@@ -34,8 +35,8 @@ EXCEPTIONS = {
 )
 def test_parameter_counts_are_the_published_ones(script):
     table = importlib.import_module(script).TABLE
-    for row in table.rows:
-        millions = plan.size_of(row, plan.outline(row.benchmark)).params / 1e6
+    for entry in plan.entries(table, flags.parse(table, [])):
+        row, millions = entry.row, entry.size.params / 1e6
         if expected := EXCEPTIONS.get((table.name, row.name.removesuffix(", replay"))):
             assert millions == pytest.approx(expected, abs=0.01) and row.note, row.name
         else:
