@@ -11,7 +11,7 @@ from functools import partial
 import figures
 import sweep
 from common import TREE_CIFAR100, TREE_MNIST, TREE_TINY_IMAGENET, Training
-from methods import AGEM, EWC, Cumulative, FitDiscriminant, Grow, GrowTree, LwF, Replay
+from methods import AGEM, EWC, Cumulative, FitDiscriminant, Grow, GrowAnnealed, GrowTree, LwF, Replay
 from models import PNN, Discriminant, Separate, Tree, baseline_resnet
 from tables import Claim, Published, Row, Table
 from weights import PAPER
@@ -65,15 +65,15 @@ for name, attach, weights, accuracy in [  # Table II, whose sequential and paral
 # fmt: on
 
 # Past the paper, at the settings that exp_defaults.py chose.
-ours = partial(Row, training=adam(1e-3, epochs=4), benchmark=CIFAR, weights=PAPER, note="Ours, not the paper's.")
-lda, plus = partial(Discriminant, shrinkage=0.3), partial(Tree, batch_norm=True, drop=0)
+ours = partial(Row, training=adam(0.01, epochs=4), benchmark=CIFAR, weights=PAPER, note="Ours, not the paper's.")
+plus, annealed = partial(Tree, batch_norm=True, drop=0), partial(GrowAnnealed, attach="parallel")
 NO_TASK = replace(CIFAR, scenario="class")
 ROWS += [
-    ours("tree+, CIFAR-100", plus, method=GrowTree),
-    ours("small tree, CIFAR-100", partial(plus, inner=(56, 112, 112)), method=GrowTree),
-    ours("lda, CIFAR-100", lda, method=FitDiscriminant),
-    ours("tree+ no task label, CIFAR-100", plus, benchmark=NO_TASK, method=GrowTree),
-    ours("lda no task label, CIFAR-100", lda, benchmark=NO_TASK, method=FitDiscriminant),
+    ours("tree+, CIFAR-100", plus, method=annealed),
+    ours("small tree, CIFAR-100", partial(plus, inner=(256, 128)), method=annealed),
+    ours("lda, CIFAR-100", Discriminant, method=FitDiscriminant),
+    ours("tree+ no task label, CIFAR-100", plus, benchmark=NO_TASK, method=annealed),
+    ours("lda no task label, CIFAR-100", Discriminant, benchmark=NO_TASK, method=FitDiscriminant),
 ]
 
 CLAIMS = [

@@ -20,12 +20,12 @@ from batches import Feeder, Split, Task
 from common import TREE_CIFAR100, Run, Training, derive_seed, train
 from errors import InputError
 from hardware import Hardware
-from methods import GrowTree
+from methods import GrowAnnealed
 from models import Tree, resnet18
 
 FORMAT = 1
 OPTIONS = ("shape", "batch_norm", "inner", "drop", "lda_weight")
-TRAINING = Training(lr=1e-3, batch_size=128, epochs=4, weight_decay=1e-6, optimizer="adam")
+TRAINING = Training(lr=0.01, batch_size=128, epochs=4, weight_decay=1e-6, optimizer="adam")
 
 
 def new(weights: str = pretrained_weights.PAPER, **options: Any) -> Tree:
@@ -71,7 +71,7 @@ def grow(
     run.feed.shape = tree.shape
     before = {name: value.clone() for name, value in tree.lda.state_dict().items()}
     try:
-        train(GrowTree(run, **rule))
+        train(GrowAnnealed(run, **{"attach": "parallel"} | rule))
     except BaseException:  # Ctrl-C or a divergence leaves the tree with the tasks that it had
         del tree.nodes[number:], tree.classes[number:], tree.parents[number:]
         for name, value in before.items():

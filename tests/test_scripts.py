@@ -32,7 +32,7 @@ SCRIPTS = {
     "bn_stats": (2, 0, ["fig3", "fig4"]),
     "tree": (32, 0, ["fig3", "fig2-tree-cifar-100"]),
     "multidataset": (9, 0, ["tasks"]),
-    "defaults": (0, 0, []),
+    "defaults": (23, 0, []),
 }
 
 
