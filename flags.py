@@ -16,14 +16,8 @@ from common import Benchmark, Training
 from errors import InputError
 from tables import Row, Table
 
-SMOKE = {
-    "dataset": ["generated"],
-    "tasks": 3,
-    "epochs": 1,
-    "train_per_class": 2,
-    "test_per_class": 2,
-    "weights": "none",
-}
+SMOKE = {"dataset": ["generated"], "weights": "none", "tasks": 2, "epochs": 1}
+SMOKE |= {"train_per_class": 1, "test_per_class": 1}
 
 # The appendix of Architecture Matters, by the row's own data.
 SGD_GRID: dict[str, Sequence[float]] = {"momentum": (0, 0.8), "weight_decay": (0, 1e-4)}

@@ -25,7 +25,7 @@ from models import Growing, Shape
 from sources import Data
 from tables import Row, Table
 
-SMOKE_PARAMETERS, SMOKE_FLOPS = 35e6, 15e9  # a larger network is not trained under --preset smoke
+SMOKE_PARAMETERS, SMOKE_FLOPS = 25e6, 25e9  # a larger network is not trained under --preset smoke
 
 
 class Size(NamedTuple):

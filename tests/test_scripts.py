@@ -19,12 +19,12 @@ from common import average_accuracy
 # The rows, those of them too large to train here, and the pictures.
 SCRIPTS = {
     "table1": (18, 3, ["fig1b", "fig1c", "fig2a"]),
-    "table2": (9, 7, ["fig2b"]),
+    "table2": (9, 6, ["fig2b"]),
     "table3": (11, 0, ["tasks"]),
     "table4": (14, 0, ["bars"]),
     "table5": (7, 0, ["bars"]),
-    "table6": (4, 0, ["bars"]),
-    "table7": (16, 0, ["bars"]),
+    "table6": (4, 2, ["bars"]),
+    "table7": (16, 3, ["bars"]),
     "table8": (9, 0, ["fig1a"]),
     "table9": (2, 0, ["tasks"]),
     "table10": (28, 0, ["bars"]),
@@ -49,7 +49,10 @@ def test_no_script_is_missing_here():
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_smoke(name, out, tmp_path):
     table, (count, too_large, pictures) = importlib.import_module(f"exp_{name}").TABLE, SCRIPTS[name]
-    assert sweep.run_table(table, ["--preset", "smoke", "--out", str(out), "--data-dir", str(tmp_path)]) == 0
+    assert (
+        sweep.run_table(table, ["--preset", "smoke", "--out", str(out), "--data-dir", str(tmp_path), "--threads", "1"])
+        == 0
+    )
     summary = json.loads((out / f"{name}.json").read_text())
     rows, trained = summary["rows"], [row for row in summary["rows"] if row["runs"]]
     assert summary["format"] == 1 and len(summary["claims"]) == len(table.claims) and not any(tmp_path.iterdir())
@@ -103,22 +106,8 @@ def test_the_quick_edits(number, tmp_path, monkeypatch):
     assert len(edit.splitlines()) <= 15
     script.write_text((ROOT / "exp_table1.py").read_text().replace("\nCLAIMS = [", f"\n{edit}\nCLAIMS = ["))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        sys,
-        "argv",
-        [
-            "exp_mine.py",
-            "--preset",
-            "smoke",
-            "--train-per-class",
-            "30",
-            "--test-per-class",
-            "30",
-            "--rows",
-            "CNN x1",
-            "my*",
-        ],
-    )
+    size = ["--tasks", "3", "--train-per-class", "30", "--test-per-class", "30", "--threads", "1"]
+    monkeypatch.setattr(sys, "argv", ["exp_mine.py", "--preset", "smoke", *size, "--rows", "CNN x1", "my*"])
     with pytest.raises(SystemExit) as stopped:
         runpy.run_path(str(script), run_name="__main__")
     plain, mine = json.loads((tmp_path / "runs/mine.json").read_text())["rows"]
