@@ -59,7 +59,7 @@ CLAIMS = [
     Claim("CNNs end more accurate than ViTs", "average_accuracy", lower="ViT-512/1024", higher="CNN x8"),
 ]
 
-QUICK = {"rows": ["CNN x1", "CNN x4", "WRN-10-2"], "tasks": 5, "epochs": 4, "train_per_class": 200}
+QUICK = {"rows": ["CNN x1", "CNN x4", "WRN-10-2"], "tasks": 5, "epochs": 5, "train_per_class": 100}
 FIGURES = (figures.against_parameters, partial(figures.over_tasks, name="fig2a"))
 TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, FIGURES)
 

@@ -57,7 +57,7 @@ CLAIMS = [
     Claim("All together raise average accuracy", "average_accuracy", lower="CNN x4", higher="CNN x4 + All"),
 ]
 
-QUICK = {"rows": ["CNN x4", "CNN x4 + BN"], "tasks": 3, "epochs": 3, "train_per_class": 200}
+QUICK = {"rows": ["CNN x4", "CNN x4 + BN"], "tasks": 3, "epochs": 2, "train_per_class": 200}
 TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, [figures.bars], columns=["joint_accuracy"])
 
 if __name__ == "__main__":

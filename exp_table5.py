@@ -41,7 +41,7 @@ CLAIMS = [
     Claim("A wider last layer undoes the harm", "forgetting", lower="CNN x4 (16x) + GAP", higher="CNN x4 + GAP"),
 ]
 
-QUICK = {"rows": ["CNN x4", "CNN x4 + GAP"], "tasks": 3, "epochs": 3, "train_per_class": 200}
+QUICK = {"rows": ["CNN x4", "CNN x4 + GAP"], "tasks": 3, "epochs": 2, "train_per_class": 200}
 TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, [figures.bars], columns=["features", "joint_accuracy"])
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ CLAIMS = [
     Claim("Smaller pooling forgets less on ImageNet", "forgetting", "ResNet-50 w 4x4 AvgPool", "ResNet-50, ImageNet"),
 ]
 
-QUICK = {"rows": ["CNN x4*"], "tasks": 3, "epochs": 3, "train_per_class": 200}
+QUICK = {"rows": ["CNN x4*"], "tasks": 3, "epochs": 2, "train_per_class": 200}
 TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, [figures.bars])
 
 if __name__ == "__main__":

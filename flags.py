@@ -133,8 +133,8 @@ def override(row: Row, flags: argparse.Namespace) -> Row:
     own, changed = row.benchmark, changes(Benchmark)
     if not own.classes_per_task:
         changed.pop("classes_per_task", None)
-    elif flags.preset == "smoke":
-        changed.setdefault("classes_per_task", min(5, own.classes_per_task))
+    elif flags.preset == "smoke" and own.classes_per_task > 10:
+        changed.setdefault("classes_per_task", 5)
     if flags.image_size:
         changed["shape"] = (own.shape[0], flags.image_size, flags.image_size)
     if flags.dataset:

@@ -75,7 +75,8 @@ class Job:
 @cache
 def outline(benchmark: Benchmark) -> list[Task]:
     """The benchmark's tasks on one generated image a class, for counting them and their classes without the data."""
-    sets = [sources.generated(benchmark.classes, 1, 1)] * len(benchmark.datasets)
+    data = sources.generated(benchmark.classes, 1, 1)
+    sets = [replace(data, name=sources.short_name(name)) for name in benchmark.datasets]
     return make_tasks(replace(benchmark, holdout=False), sets, seed=0)
 
 
