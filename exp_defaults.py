@@ -36,7 +36,7 @@ ROWS = [
 ]
 
 # Choosing λ at the full protocol would cost more than the rows that it serves, so these train for less.
-SGD = Training(lr=0.01, batch_size=128, epochs=2, momentum=0.9)
+SGD = Training(lr=0.01, batch_size=32, epochs=4, momentum=0.9)  # about as many steps as the protocol's
 RESNET = Training(lr=0.05, batch_size=8, epochs=1, lr_decay=0.8, momentum=0.8, weight_decay=1e-4)
 for strength in (1, 10, 100, 1000):
     ewc = partial(Row, method=partial(EWC, strength=strength, images=100))

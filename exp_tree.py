@@ -89,7 +89,8 @@ CLAIMS = [
     ]
 ]
 
-QUICK = {"rows": ["LwF, C*", "tree base*", "tree+, *", "lda, *"], "tasks": 3, "epochs": 2, "train_per_class": 100}
+QUICK = {"rows": ["replay, C*", "tree base*", "tree+, *", "lda, *"], "tasks": 2, "epochs": 3, "batch_size": 32}
+QUICK |= {"train_per_class": 100}
 GRID = {"lr": (0.01, 0.001, 0.0008), "weight_decay": (1e-4, 1e-5, 1e-6), "epochs": (1, 5, 10, 20)}
 FIGURES = (figures.grown_trees, partial(figures.over_tasks, name="fig3"))
 TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, FIGURES, grid=GRID, search_tasks=3)
