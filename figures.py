@@ -27,6 +27,8 @@ STYLE: Any = {
 }
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")  # Okabe and Ito
 MARKERS = "osD^vPX*"
+DATA_TITLES = {"cifar100": "CIFAR-100", "cifar10": "CIFAR-10", "mnist": "MNIST", "fashion-mnist": "Fashion-MNIST"}
+DATA_TITLES |= {"tiny-imagenet": "Tiny ImageNet", "imagenet": "ImageNet-1K"}
 
 
 def finished(summary: Summary) -> Rows:
@@ -101,12 +103,18 @@ def draw_curves(axes: Axes, rows: Rows) -> None:
     axes.legend(axes.lines, [f" {row['name']}" for row in rows], loc="upper left", bbox_to_anchor=(1, 1), fontsize=7.5)
 
 
+def data_title(row: dict[str, Any]) -> str:
+    names = [DATA_TITLES.get(name, name) for name in row["settings"]["datasets"]]
+    return f"generated, {row['settings']['classes']} classes" if "generated" in names else " + ".join(names)
+
+
 def over_tasks(summary: Summary, name: str = "tasks") -> dict[str, Figure]:
     """Average accuracy after each task, in a panel for each data set."""
-    panels = grouped(finished(summary), lambda row: " + ".join(row["settings"]["datasets"]))
+    panels = grouped(finished(summary), data_title)
     if not panels:
         return {}
-    figure, axes = canvas(finished(summary), 7, 0.3 + 3.4 * len(panels), down=len(panels))
+    height = max(3.4, 0.8 + 0.18 * max(map(len, panels.values())))  # room for the longest legend
+    figure, axes = canvas(finished(summary), 7.5, 0.3 + height * len(panels), down=len(panels))
     for [panel], (data, rows) in zip(axes, panels.items(), strict=True):
         draw_curves(panel, rows)
         panel.set_title(data)

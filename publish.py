@@ -17,7 +17,7 @@ import plan
 import report
 import store
 from plan import Entry
-from tables import Table
+from tables import Summary, Table
 
 ROOT = Path(__file__).parent
 DOCS = ROOT / "docs"
@@ -61,6 +61,14 @@ def records_of(planned: Sequence[Entry]) -> list[store.Record]:
     return [record for entry in planned for kind in entry.records.values() for record in kind]
 
 
+def seed_by_seed(summary: Summary) -> list[str]:
+    values = {row["name"]: report.by_seed(row, "average_accuracy").values() for row in summary["rows"]}
+    each = [
+        f"{name}: {', '.join(f'{value:.1f}' for value in seeds)}." for name, seeds in values.items() if len(seeds) > 1
+    ]
+    return [report.escape_markdown(" ".join(["Average accuracy, seed by seed.", *each]))] if each else []
+
+
 def section(table: Table, given: list[str], planned: list[Entry], pictures: Path) -> list[str]:
     ran = [entry for entry in planned if records_of([entry])]
     if given and not ran:
@@ -73,15 +81,9 @@ def section(table: Table, given: list[str], planned: list[Entry], pictures: Path
         machines = sorted({f"{r['hardware']}, {r['precision']}, threads: {r['threads']}" for r in records})
         minutes = sum(record.get("seconds", 0) for record in records) / 60
         lines += [report.markdown(report.sheet(summary)), f"Training took {minutes:.0f} min on {'; '.join(machines)}."]
-        each = [
-            f"{row['name']}: {', '.join(f'{v:.1f}' for v in report.by_seed(row, 'average_accuracy').values())}"
-            for row in summary["rows"]
-            if len(row["runs"]) > 1
-        ]
-        lines += [report.escape_markdown(f"Average accuracy, seed by seed. {'. '.join(each)}.")] * bool(each)
-        drawn = figures.write(
-            table.figures, summary | {"name": "-".join([table.name, *map(figures.slug, given[-1:])])}, pictures, ["png"]
-        )
+        lines += seed_by_seed(summary)
+        stem = "-".join([table.name, *map(figures.slug, given[-1:])])
+        drawn = figures.write(table.figures, summary | {"name": stem}, pictures, ["png"])
         lines += [f"![{name}](figures/{name})" for name in drawn]
     names = {entry.row.name for entry in ran}
     if waiting := [entry.row.name for entry in planned if entry.row.name not in names]:
