@@ -23,9 +23,9 @@ MNIST, CIFAR, TINY, RESNET = TREE_MNIST, TREE_CIFAR100, TREE_TINY_IMAGENET, base
 FLAT_MNIST = replace(MNIST, shape=(1, 28, 28), mean=(0.1307,), std=(0.3081,))
 FLAT_CIFAR, FLAT_TINY = replace(CIFAR, shape=(3, 32, 32)), replace(TINY, shape=(3, 32, 32))
 
-ROWS = []
+# The row, its benchmark, model, method and settings, and the published accuracy and forgetting.
 # fmt: off
-for name, benchmark, model, method, training, accuracy, forgetting in [  # Table I
+TABLE_I: list[tuple] = [
     ("upper, Permuted MNIST", MNIST, Separate, Grow, adam(0.01, epochs=20), 96.53, 0),
     ("EWC, Permuted MNIST", MNIST, RESNET, ewc, sgd(0.001, epochs=5), 20.96, 74.24),
     ("replay, Permuted MNIST", MNIST, RESNET, partial(Replay, budget=12500), adam(0.001, epochs=5), 71.95, 23.59),
@@ -48,7 +48,9 @@ for name, benchmark, model, method, training, accuracy, forgetting in [  # Table
     ("PNN, Tiny ImageNet", FLAT_TINY, PNN, Grow, sgd(0.01, epochs=20, momentum=0.8), 43.54, 0),
     ("LwF, Tiny ImageNet", TINY, RESNET, LwF, sgd(0.01, epochs=20, weight_decay=1e-5), 25.28, 45.39),
     ("tree, Tiny ImageNet", TINY, Tree, GrowTree, adam(1e-4, epochs=20), 58.14, 0),
-]:
+]
+ROWS = []
+for name, benchmark, model, method, training, accuracy, forgetting in TABLE_I:
     tasks = 50 if "MNIST" in name else 20
     published = Published(None, (accuracy, None), (forgetting * tasks / (tasks - 1), None))
     note = "The published forgetting is rescaled from a mean over T tasks to one over T − 1." if forgetting else ""

@@ -129,13 +129,17 @@ def file_of(kind: type) -> str:
 
 
 def written_methods(kind: type) -> list[Any]:
-    """Not those that `dataclass` generates, which differ between Python versions."""
+    """Not those that `dataclass` or Python generates, which differ between versions."""
     members = [inspect.unwrap(member) for member in vars(kind).values() if inspect.isfunction(member)]
-    return [member for member in members if member.__code__.co_filename == file_of(kind)]
+    return [
+        member
+        for member in members
+        if member.__code__.co_filename == file_of(kind) and member.__name__ != "__annotate__"
+    ]
 
 
 @cache
-def class_node(kind: type) -> ast.AST:
+def class_node(kind: Any) -> ast.AST:
     lines = [method.__code__.co_firstlineno for method in written_methods(kind)]
     found = [
         node for node in ast.walk(parse(file_of(kind))) if isinstance(node, ast.ClassDef) and node.name == kind.__name__

@@ -58,9 +58,10 @@ def grow(
     training: Training = TRAINING,
     flip: bool = True,
     seed: int = 0,
+    attach: str = "parallel",
     **rule: Any,
 ) -> int:
-    """Learn one more task, whose labels count from 0, and return its number. `rule` holds `GrowTree`'s options."""
+    """Learn one more task, whose labels count from 0, and return its number. The last options are `GrowTree`'s."""
     pixels, targets, number = as_images(images), torch.as_tensor(labels).cpu(), len(tree.nodes)
     classes = targets.unique().tolist()
     if targets.shape != (len(pixels),) or len(classes) < 2 or classes != list(range(len(classes))):
@@ -71,7 +72,7 @@ def grow(
     run.feed.shape = tree.shape
     before = {name: value.clone() for name, value in tree.lda.state_dict().items()}
     try:
-        train(GrowAnnealed(run, **{"attach": "parallel"} | rule))
+        train(GrowAnnealed(run, attach, **rule))
     except BaseException:  # Ctrl-C or a divergence leaves the tree with the tasks that it had
         del tree.nodes[number:], tree.classes[number:], tree.parents[number:]
         for name, value in before.items():
