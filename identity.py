@@ -73,7 +73,7 @@ def describe_definition(thing: Any, seen: list[object]) -> object:
         return name
     seen.append(thing)
     if inspect.isclass(thing):
-        node, scope = class_node(thing), vars(sys.modules[thing.__module__])
+        node, scope = class_node(thing), vars(sys.modules[thing.__module__])  # type: ignore[arg-type]
         given: list[object] = [thing.__bases__]
         for method in written_methods(thing):
             scope = scope | closure(method)
@@ -139,7 +139,7 @@ def written_methods(kind: type) -> list[Any]:
 
 
 @cache
-def class_node(kind: Any) -> ast.AST:
+def class_node(kind: type) -> ast.AST:
     lines = [method.__code__.co_firstlineno for method in written_methods(kind)]
     found = [
         node for node in ast.walk(parse(file_of(kind))) if isinstance(node, ast.ClassDef) and node.name == kind.__name__
