@@ -42,7 +42,8 @@ CLAIMS = [
     Claim("The order hardly matters to the tree", "average_accuracy", "tree, C-M-F", "tree, M-F-C", within=2),
 ]
 
-QUICK = {"rows": ["*C-M-F"], "epochs": 2, "train_per_class": 50, "test_per_class": 30}
+QUICK = {"rows": ["tree, C-M-F", "replay, C-M-F"], "epochs": 2, "train_per_class": 40, "test_per_class": 20}
+QUICK |= {"lr": 0.001, "batch_size": 32}
 GRID = {"lr": (0.01, 0.001, 0.0008), "weight_decay": (1e-4, 1e-5, 1e-6), "epochs": (1, 5, 10, 20)}
 TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, [figures.over_tasks, figures.grown_trees], grid=GRID)
 
