@@ -33,7 +33,8 @@ CLAIMS = [
     Claim("Wider ViTs forget less", "forgetting", lower="ViT-1024/1536, 8 heads", higher="ViT-512/1024, 8 heads"),
 ]
 
-QUICK = {"rows": ["ViT-512/*"], "tasks": 3, "epochs": 2, "train_per_class": 100, "image_size": 16}
+QUICK = {"rows": ["ViT-512/*"], "tasks": 2, "epochs": 2, "train_per_class": 100, "image_size": 16}
+QUICK |= {"lr": 0.005, "batch_size": 16}  # at the paper's rate, so few steps end at chance
 TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, [figures.bars])
 
 if __name__ == "__main__":
