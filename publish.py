@@ -80,7 +80,10 @@ def section(table: Table, given: list[str], planned: list[Entry], pictures: Path
         summary, records = report.summarise(table, ran), records_of(ran)
         machines = sorted({f"{r['hardware']}, {r['precision']}, threads: {r['threads']}" for r in records})
         minutes = sum(record.get("seconds", 0) for record in records) / 60
-        lines += [report.markdown(report.sheet(summary)), f"These runs took {minutes:.0f} min on {'; '.join(machines)}."]
+        lines += [
+            report.markdown(report.sheet(summary)),
+            f"These runs took {minutes:.0f} min on {'; '.join(machines)}.",
+        ]
         lines += seed_by_seed(summary)
         stem = "-".join([table.name, *map(figures.slug, given[-1:])])
         drawn = figures.write(table.figures, summary | {"name": stem}, pictures, ["png"])
