@@ -54,7 +54,7 @@ CLAIMS = [
 ]
 
 QUICK = {"rows": ["CNN x3", "ResNet-34"], "dataset": ["cifar100"], "image_size": 32, "classes_per_task": 5}
-QUICK |= {"tasks": 3, "epochs": 3, "train_per_class": 200, "lr": 0.05}
+QUICK |= {"tasks": 3, "epochs": 3, "train_per_class": 200, "lr": 0.025}
 TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, [partial(figures.over_tasks, name="fig2b")])
 
 if __name__ == "__main__":
