@@ -17,7 +17,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from batches import Batch, Examples, Feeder, Task
 from errors import Diverged, InputError
-from hardware import Hardware
+from hardware import Hardware, in_memory_order
 from models import Growing, Net, Shape
 from sources import Data, subset
 
@@ -306,7 +306,8 @@ def update(run: Run) -> None:
         with torch.no_grad():
             torch._foreach_sub_(used, [p.grad for p in used], alpha=run.optimizer.param_groups[0]["lr"])  # type: ignore
     else:
-        run.scaler.step(run.optimizer)
+        with in_memory_order(run.optimizer, used):
+            run.scaler.step(run.optimizer)
         run.scaler.update()
     for parameter in used:
         parameter.grad = None  # not zero, or momentum and weight decay would move the heads that a batch leaves out

@@ -102,6 +102,24 @@ def flat_gradient(parameters: list[nn.Parameter]) -> Tensor:
     return torch.cat([p.new_zeros(p.numel()) if p.grad is None else p.grad.flatten() for p in parameters])
 
 
+@contextmanager
+def in_memory_order(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Show the optimiser channels-last kernels as contiguous. Its fused CPU step would copy each one's gradient."""
+    kernels = [p for p in parameters if p.dim() == 4 and p.is_cpu]
+
+    def permute(*order: int) -> None:
+        for kernel in kernels:
+            for tensor in (kernel, kernel.grad, *optimizer.state[kernel].values()):
+                if tensor.dim() == 4:
+                    tensor.data = tensor.data.permute(order)
+
+    permute(0, 2, 3, 1)
+    try:
+        yield
+    finally:
+        permute(0, 3, 1, 2)
+
+
 def cores_for_this_process() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
