@@ -13,6 +13,7 @@ from functools import partial
 import figures
 import sweep
 from common import TREE_CIFAR100, Training
+from flags import TREE_GRID
 from methods import GrowTree, Replay
 from models import Tree, baseline_resnet
 from tables import Claim, Published, Row, Table
@@ -44,8 +45,7 @@ CLAIMS = [
 
 QUICK = {"rows": ["tree, C-M-F", "replay, C-M-F"], "epochs": 2, "train_per_class": 40, "test_per_class": 20}
 QUICK |= {"lr": 0.001, "batch_size": 32}
-GRID = {"lr": (0.01, 0.001, 0.0008), "weight_decay": (1e-4, 1e-5, 1e-6), "epochs": (1, 5, 10, 20)}
-TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, [figures.over_tasks, figures.grown_trees], grid=GRID)
+TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, [figures.over_tasks, figures.grown_trees], grid=TREE_GRID)
 
 if __name__ == "__main__":
     sweep.main(TABLE)

@@ -11,6 +11,7 @@ from functools import partial
 import figures
 import sweep
 from common import TREE_CIFAR100, TREE_MNIST, TREE_TINY_IMAGENET, Training
+from flags import TREE_GRID
 from methods import AGEM, EWC, Cumulative, FitDiscriminant, Grow, GrowAnnealed, GrowTree, LwF, Replay
 from models import PNN, Discriminant, Separate, Tree, baseline_resnet
 from tables import Claim, Published, Row, Table
@@ -93,9 +94,8 @@ CLAIMS = [
 
 QUICK = {"rows": ["replay, C*", "tree base*", "tree+, *", "lda, *"], "tasks": 2, "epochs": 3, "batch_size": 32}
 QUICK |= {"train_per_class": 100}
-GRID = {"lr": (0.01, 0.001, 0.0008), "weight_decay": (1e-4, 1e-5, 1e-6), "epochs": (1, 5, 10, 20)}
 FIGURES = (figures.grown_trees, partial(figures.over_tasks, name="fig3"))
-TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, FIGURES, grid=GRID, search_tasks=3)
+TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, FIGURES, grid=TREE_GRID, search_tasks=3)
 
 if __name__ == "__main__":
     sweep.main(TABLE)

@@ -42,8 +42,17 @@ def grouped(rows: Rows, key: Callable[[dict[str, Any]], str]) -> dict[str, Rows]
     return groups
 
 
+def axis_label(metric: str) -> str:
+    return f"{metric.replace('_', ' ').capitalize()} (%)"
+
+
 def family(row: dict[str, Any]) -> str:
     return re.split(r"[\s,-]", row["name"])[0]
+
+
+def published(row: dict[str, Any], metric: str) -> float | None:
+    """The published mean, if the row has one and keeps to the protocol."""
+    return row["published"].get(metric, {}).get("mean") if row["verdict"] and row["published"] else None
 
 
 def canvas(rows: Rows, width: float, height: float, down: int = 1, across: int = 1) -> tuple[Figure, Any]:
@@ -59,13 +68,10 @@ def canvas(rows: Rows, width: float, height: float, down: int = 1, across: int =
 
 def against_parameters(summary: Summary) -> dict[str, Figure]:
     """Figures 1b and 1c: accuracy and forgetting against size, by family, with the published values hollow."""
-    figures, rows = {}, finished(summary)
-    for name, metric, label in (
-        ("fig1b", "average_accuracy", "Average accuracy"),
-        ("fig1c", "forgetting", "Forgetting"),
-    ):
-        if not rows:
-            break
+    if not (rows := finished(summary)):
+        return {}
+    figures = {}
+    for name, metric in (("fig1b", "average_accuracy"), ("fig1c", "forgetting")):
         figure, [[axes]] = canvas(rows, 5.2, 3.7)
         for n, (kind, members) in enumerate(grouped(rows, family).items()):
             style = {"color": COLOURS[n % 8], "marker": MARKERS[n % 8], "linestyle": "none"}
@@ -74,12 +80,12 @@ def against_parameters(summary: Summary) -> dict[str, Figure]:
                 axes.errorbar(x, ours["mean"], ours["std"], capsize=2, **style)
                 short = row["name"].removeprefix(kind).strip(" -")
                 axes.annotate(short, (x, ours["mean"]), (5, 3), textcoords="offset points", fontsize=7)
-                if row["verdict"] and metric in (row["published"] or {}):
-                    axes.plot(x, row["published"][metric]["mean"], markerfacecolor="none", **style)
+                if (theirs := published(row, metric)) is not None:
+                    axes.plot(x, theirs, markerfacecolor="none", **style)
             axes.plot([], [], label=f" {kind}", **style)
         if any(row["verdict"] for row in rows):
             axes.plot([], [], "o", color="0.4", markerfacecolor="none", label="published")
-        axes.set(xscale="log", xlabel="Parameters (millions)", ylabel=f"{label} (%)")
+        axes.set(xscale="log", xlabel="Parameters (millions)", ylabel=axis_label(metric))
         axes.margins(0.12)
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -130,17 +136,12 @@ def bars(summary: Summary, name: str = "bars") -> dict[str, Figure]:
         spreads = [row[metric]["std"] or np.nan for row in rows]
         errors = None if np.isnan(spreads).all() else spreads
         panel.barh(range(len(rows)), [row[metric]["mean"] for row in rows], 0.6, xerr=errors, color=colour, alpha=0.8)
-        compared = [
-            (row["published"][metric]["mean"], y)
-            for y, row in enumerate(rows)
-            if row["verdict"] and metric in (row["published"] or {})
-        ]
-        if compared:
+        if compared := [(x, y) for y, row in enumerate(rows) if (x := published(row, metric)) is not None]:
             ticks = panel.plot(*zip(*compared, strict=True), "kd", markerfacecolor="white")
             figure.legends = []
             figure.legend(ticks, ["published"], loc="outside upper right")
         panel.set_yticks(range(len(rows)), [row["name"] if panel is axes[0] else "" for row in rows])
-        panel.set(xlabel=f"{metric.replace('_', ' ').capitalize()} (%)", ylim=(len(rows) - 0.4, -0.6))
+        panel.set(xlabel=axis_label(metric), ylim=(len(rows) - 0.4, -0.6))
     return {name: figure}
 
 

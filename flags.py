@@ -26,6 +26,8 @@ GRIDS = {
     "mnist": SGD_GRID | {"lr": (0.001, 0.01, 0.05, 0.1), "batch_size": (16, 32, 64)},
     "imagenet": SGD_GRID | {"lr": (0.005, 0.01, 0.05, 0.1), "lr_decay": (1, 0.75), "batch_size": (64, 256)},
 }
+# The grid of Increasing Depth.
+TREE_GRID = {"lr": (0.01, 0.001, 0.0008), "weight_decay": (1e-4, 1e-5, 1e-6), "epochs": (1, 5, 10, 20)}
 
 
 class Parser(argparse.ArgumentParser):
@@ -60,13 +62,7 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
     add, whole, real = parser.add_argument, number(int), number(float)
     add("--preset", choices=("paper", "quick", "smoke"), default="paper", help="the protocol, minutes, or seconds")
     add("--rows", nargs="+", metavar="NAME", help="names or globs; case and spaces do not matter")
-    add(
-        "--seeds",
-        nargs="+",
-        type=number(int, zero=True),
-        metavar="N",
-        help="default: 0 to 4, or 0 outside the protocol",
-    )
+    add("--seeds", nargs="+", type=number(int, zero=True), metavar="N", help="default: 0 to 4, or 0 off the protocol")
     add("--dataset", nargs="+", type=dataset, metavar="NAME", help=f"{', '.join(sources.NAMES)}, or class folders")
     add("--data-dir", type=lambda text: Path(text).expanduser(), default="data", metavar="DIR", help="default: data")
     add("--out", type=lambda text: Path(text).expanduser(), default="runs", metavar="DIR", help="default: runs")

@@ -465,9 +465,8 @@ class Tree(Discriminant):
         super().__init__(shape, heads, pretrained, batch_norm, shrinkage)
         self.shape, self.batch_norm, self.inner, self.drop = shape, batch_norm, inner, drop
         self.lda_weight, self.pretrained = lda_weight, pretrained is not None
-        self.templates = (
-            nn.ModuleList()
-        )  # buffers, so that a saved tree can go on growing and counts no more parameters
+        # The templates are buffers, so that a saved tree can go on growing and counts no more parameters.
+        self.templates = nn.ModuleList()
         if batch_norm and pretrained is not None:
             net = resnet18(pretrained, batch_norm)
             for block in [net.layer3[1], *net.layer4][: len(inner)]:

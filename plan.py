@@ -49,6 +49,10 @@ class Entry:
     records: dict[str, list[store.Record]] = field(default_factory=dict)
 
     @property
+    def every_record(self) -> list[store.Record]:
+        return [record for kind in self.records.values() for record in kind]
+
+    @property
     def size(self) -> Size:
         classes = tuple(task.classes for task in self.tasks)
         try:
@@ -163,8 +167,7 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
                 counts = max(2, benchmark.train_per_class or 200), benchmark.test_per_class or 50
                 sets.append(generate(benchmark.classes, *counts, place, hardware.device))
             elif name in sources.NAMES or Path(name).is_dir():
-                fixed = name in sources.NAMES and "imagenet" not in name
-                form = (0, False) if fixed else (benchmark.shape[1], benchmark.crop)
+                form = (0, False) if name in sources.ONE_FORM else (benchmark.shape[1], benchmark.crop)
                 sets.append(read(name, flags.data_dir, flags.out / "cache", *form, hardware.device))
             else:
                 raise InputError(f"{name} is neither a folder nor one of {', '.join(sources.NAMES)}. Check --dataset.")
@@ -192,10 +195,8 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
             digest = fingerprint([[data.digest for data in sets], weights_digest])[:8]
             notes = data_notes(entry.row.benchmark, sets, tasks, seed)
             for kind, row in variants(table, entry.row).items():
-                run_id = f"{entry.keys[kind]}-seed{seed}-{hardware.precision}-{digest}"
-                found.setdefault(
-                    run_id, Job(run_id, row, seed, sets, entry.size, cost_of(row, entry.size, tasks), notes)
-                )
+                name = store.run_id(entry.keys[kind], seed, hardware.precision, digest)
+                found.setdefault(name, Job(name, row, seed, sets, entry.size, cost_of(row, entry.size, tasks), notes))
     return sorted(found.values(), key=lambda job: job.cost)
 
 
@@ -203,8 +204,8 @@ def collect(planned: list[Entry], paths: Sequence[Path]) -> None:
     """Give each entry the newest record of each seed among `paths`."""
     by_key: dict[str, dict[int, store.Record]] = {}
     wanted = {key for entry in planned for key in entry.keys.values()}
-    records = [(path, store.read_record(path)) for path in paths if path.name.partition("-")[0] in wanted]
+    records = [(path, store.read_record(path)) for path in paths if store.key_in(path) in wanted]
     for path, record in sorted(((p, r) for p, r in records if r), key=lambda pair: pair[1]["finished"]):
-        by_key.setdefault(path.name.partition("-")[0], {})[record["seed"]] = record | {"id": path.stem}
+        by_key.setdefault(store.key_in(path), {})[record["seed"]] = record | {"id": path.stem}
     for entry in planned:
         entry.records = {kind: [r for _, r in sorted(by_key.get(key, {}).items())] for kind, key in entry.keys.items()}

@@ -58,7 +58,7 @@ def sections(records: Path) -> list[tuple[Table, list[str], list[Entry]]]:
 
 
 def records_of(planned: Sequence[Entry]) -> list[store.Record]:
-    return [record for entry in planned for kind in entry.records.values() for record in kind]
+    return [record for entry in planned for record in entry.every_record]
 
 
 def seed_by_seed(summary: Summary) -> list[str]:
@@ -70,7 +70,7 @@ def seed_by_seed(summary: Summary) -> list[str]:
 
 
 def section(table: Table, given: list[str], planned: list[Entry], pictures: Path) -> list[str]:
-    ran = [entry for entry in planned if records_of([entry])]
+    ran = [entry for entry in planned if entry.every_record]
     if given and not ran:
         return []
     command = shlex.join(["accelerate", "launch", Path(table.script).name, *given])

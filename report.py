@@ -78,7 +78,7 @@ def notes_on(entry: Entry, records: list[store.Record]) -> list[str]:
 
 
 def summarise_row(entry: Entry, metrics: Sequence[str]) -> dict[str, Any]:
-    records, published = [record for kind in entry.records.values() for record in kind], entry.own.published
+    records, published = entry.every_record, entry.own.published
     hidden = ("format", "row", "settings", "status", "params", "data_notes")
     row: dict[str, Any] = {
         "name": entry.row.name,
@@ -175,10 +175,8 @@ def footnotes(rows: Sequence[dict[str, Any]]) -> tuple[list[str], list[str]]:
 
 def claim_line(claim: dict[str, Any]) -> str:
     line = f"{claim['verdict'].capitalize()}: {claim['text']}."
-    label = LABELS[claim["metric"]]
-    return line + f" {label} of {claim['higher']} less that of {claim['lower']}: {show(claim['difference'])}." * bool(
-        claim["seeds"]
-    )
+    gap = f"{LABELS[claim['metric']]} of {claim['higher']} less that of {claim['lower']}: {show(claim['difference'])}."
+    return f"{line} {gap}" if claim["seeds"] else line
 
 
 def sheet(summary: Summary) -> Sheet:
@@ -222,17 +220,8 @@ def number_sheet(summary: Summary) -> tuple[list[str], list[list[Any]]]:
         values = [
             source.get(metric, {}).get(part) for source in (row, row["published"] or {}) for metric, part in columns
         ]
-        cells.append(
-            [
-                row["name"],
-                row["params"],
-                row["features"],
-                len(row["runs"]),
-                *values,
-                row["verdict"],
-                " ".join(row_notes(row)),
-            ]
-        )
+        notes = " ".join(row_notes(row))
+        cells.append([row["name"], row["params"], row["features"], len(row["runs"]), *values, row["verdict"], notes])
     return ["name", "params", "features", "seeds", *names, "verdict", "notes"], cells
 
 
@@ -282,11 +271,8 @@ def write(table: Table, planned: Sequence[Entry], out: Path, search: bool, with_
         "md": f"# {escape_markdown(summary['title'])}\n\n{markdown(shown)}",
         "tex": latex(shown),
     }
-    numbers = (
-        shown.headers,
-        [[*c[:-1], " ".join(row_notes(r))] for c, r in zip(shown.cells, summary["rows"], strict=True)],
-    )
-    texts["csv"] = as_csv(*(numbers if search else number_sheet(summary))).removesuffix("\n")
+    with_notes = [[*c[:-1], " ".join(row_notes(row))] for c, row in zip(shown.cells, summary["rows"], strict=True)]
+    texts["csv"] = (as_csv(shown.headers, with_notes) if search else as_csv(*number_sheet(summary))).removesuffix("\n")
     for suffix, text in texts.items():
         store.write(out / f"{summary['name']}.{suffix}", f"{text}\n".encode(errors="replace"), durable=False)
     drawn = figures.write(table.figures, summary, out) if with_figures and not search else []

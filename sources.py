@@ -25,6 +25,7 @@ COMPLETE = {
     "imagenet": (1000, 1_281_167, 50_000),
 }
 NAMES = (*COMPLETE, "generated")
+ONE_FORM = (*readers.CIFAR, *readers.IDX)  # the sets that are read in the same way for every benchmark
 
 
 class NoImageNet(InputError):
@@ -113,7 +114,7 @@ def find_imagenet(root: Path) -> Path:
 
 
 def read(name: str, root: Path, cache: Path, size: int, stream: bool, device: torch.device) -> Data:
-    """A set of `COMPLETE` from under `root`, or the folder `name`. Only folders depend on `size` and `stream`."""
+    """A set of `COMPLETE` from under `root`, or the folder `name`. `ONE_FORM` ignores `size` and `stream`."""
     classes = [str(label) for label in range(100 if name == "cifar100" else 10)]
     if name in readers.IDX:
         parts = readers.read_mnist(name, root)

@@ -26,6 +26,15 @@ RECORD_FIELDS |= {"data_notes": list}
 Record = dict[str, Any]
 
 
+def run_id(key: str, seed: int | str, precision: str, digest: str) -> str:
+    """What a run's record, checkpoint and lock are called. With "*" for a part, it is a glob."""
+    return f"{key}-seed{seed}-{precision}-{digest}"
+
+
+def key_in(path: Path) -> str:
+    return path.name.partition("-")[0]
+
+
 def make_folders(out: Path) -> None:
     try:
         for folder in (out, out / "records", out / "work"):
@@ -49,10 +58,10 @@ def write(path: Path, content: bytes, durable: bool = True) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def check_format(version: object, path: Path) -> None:
-    if isinstance(version, int) and version > FORMAT:
-        raise InputError(f"{path} has format {version}, and this version reads {FORMAT}. Update the code.")
-    if version != FORMAT:
+def check_format(version: object, path: Path, newest: int = FORMAT) -> None:
+    if isinstance(version, int) and version > newest:
+        raise InputError(f"{path} has format {version}, and this version reads {newest}. Update the code.")
+    if version != newest:
         raise ValueError("it has no format version")
 
 

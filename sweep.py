@@ -27,8 +27,10 @@ from common import average_accuracy, make_run, train
 from errors import Diverged, InputError
 from hardware import Hardware, choose_hardware
 from models import Tree
-from plan import Job
+from plan import Entry, Job
 from tables import Table
+
+ALL_HELD, NONE_LEFT = -1, -2  # numbers, since they are sent to the other processes in place of a run's
 
 
 def record_path(out: Path, job: Job) -> Path:
@@ -140,7 +142,7 @@ def finish(job: Job, out: Path, hardware: Hardware, result: dict[str, Any]) -> N
 
 
 def claim_next(jobs: list[Job], out: Path, held: ExitStack) -> int:
-    """The place of a run that is now held, -1 if other processes hold all that remain, or -2 if none remains."""
+    """The place in `jobs` of a run that this process now holds, or the reason why there is none."""
     waiting = [place for place, job in enumerate(jobs) if pending(out, job)]
     for place in waiting:
         with suppress(Timeout), ExitStack() as trying:
@@ -148,7 +150,7 @@ def claim_next(jobs: list[Job], out: Path, held: ExitStack) -> int:
             if pending(out, jobs[place]):
                 held.push(trying.pop_all())
                 return place
-    return -1 if waiting else -2
+    return ALL_HELD if waiting else NONE_LEFT
 
 
 def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None:
@@ -157,9 +159,9 @@ def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None
         with ExitStack() as held:
             choice = claim_next(jobs, flags.out, held) if hardware.rank == 0 else 0
             place = int(hardware.agree(torch.tensor(choice, device=hardware.device)))
-            if place == -2:
+            if place == NONE_LEFT:
                 return
-            if place == -1:
+            if place == ALL_HELD:
                 time.sleep(0.5)
                 continue
             result = attempt(jobs[place], flags, hardware)
@@ -169,7 +171,15 @@ def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None
 
 def stored_paths(out: Path, flags: argparse.Namespace, precision: str) -> list[Path]:
     seeds = flags.seeds if "seeds" in flags.given else ["*"]
-    return [path for seed in seeds for path in (out / "records").glob(f"*-seed{seed}-{precision}-*.json")]
+    return [path for seed in seeds for path in (out / "records").glob(store.run_id("*", seed, precision, "*.json"))]
+
+
+def announce(table: Table, planned: list[Entry], jobs: list[Job], left: int, search: bool, device: str) -> None:
+    what = f"Search of {len(planned)} settings" if search else "Plan"
+    print(f"{table.title}\n{what}: {len(jobs)} runs, {len(jobs) - left} stored, {left} to train. Device: {device}.")
+    for line in dict.fromkeys([*(e.skipped for e in planned if e.skipped), *(n for job in jobs for n in job.notes)]):
+        print(report.printable(f"Note: {line}"))
+    sys.stdout.flush()
 
 
 def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
@@ -180,10 +190,11 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
     first, planned = accelerator.is_main_process, plan.entries(table, flags)
     store.make_folders(out)
     commit()  # now, and not after hours in which the checkout may have moved on
-    jobs = [] if flags.report_only else plan.jobs(table, planned, flags, hardware)
-    paths = (
-        stored_paths(out, flags, hardware.precision) if flags.report_only else [record_path(out, job) for job in jobs]
-    )
+    if flags.report_only:
+        jobs, paths = [], stored_paths(out, flags, hardware.precision)
+    else:
+        jobs = plan.jobs(table, planned, flags, hardware)
+        paths = [record_path(out, job) for job in jobs]
 
     def publish(figures: bool) -> tuple[str, bool]:
         plan.collect(planned, paths)
@@ -203,21 +214,12 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
 
     for job in jobs if first else []:
         review(out, job, flags.rerun)
-    if first:
-        publish(figures=False)  # builds every network once, which must not happen in the thread beside training
     to_do = [job for job in jobs if pending(out, job)]
     if first and not flags.report_only:
-        what = f"Search of {len(planned)} settings" if flags.search else "Plan"
-        print(
-            f"{table.title}\n{what}: {len(jobs)} runs, {len(jobs) - len(to_do)} stored, {len(to_do)} to train. "
-            f"Device: {hardware.device.type}, {hardware.name()}, {hardware.precision}; "
-            f"processes × threads: {accelerator.num_processes} × {torch.get_num_threads()}.",
-            flush=True,
-        )
-        for line in dict.fromkeys(
-            [*(e.skipped for e in planned if e.skipped), *(n for job in jobs for n in job.notes)]
-        ):
-            print(report.printable(f"Note: {line}"), flush=True)
+        publish(figures=False)  # builds every network once, which must not happen in the thread beside training
+        device = f"{hardware.device.type}, {hardware.name()}, {hardware.precision}"
+        spread = f"processes × threads: {accelerator.num_processes} × {torch.get_num_threads()}"
+        announce(table, planned, jobs, len(to_do), flags.search, f"{device}; {spread}")
     accelerator.wait_for_everyone()
     with progress.showing(to_do, out / "work", partial(pending, out), finished) if first and to_do else nullcontext():
         work(jobs, flags, hardware)

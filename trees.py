@@ -124,8 +124,7 @@ def load(path: str | Path) -> Tree:
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-        if (version := int(metadata["tree_format"])) > FORMAT:
-            raise InputError(f"{path} has format {version}, and this version reads {FORMAT}. Update the code.")
+        store.check_format(int(metadata["tree_format"]), Path(path), FORMAT)
         tensors = safetensors.torch.load_file(path)
         if checksum(tensors, metadata["options"]) != metadata["sha256"]:
             raise ValueError("its checksum is wrong")

@@ -18,6 +18,7 @@ from readers import Source, download
 
 PAPER = "IMAGENET1K_V1"
 ALTERNATIVES = "or give --weights timm/resnet18.a1_in1k, a file, or none"
+UNREADABLE = (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.PickleError, safetensors.SafetensorError)
 
 
 def torchvision_name(name: str) -> str | None:
@@ -63,15 +64,7 @@ def load(name: str) -> Weights | None:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
         found: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    except (
-        OSError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        ValueError,
-        pickle.PickleError,
-        safetensors.SafetensorError,
-    ) as error:
+    except UNREADABLE as error:
         raise InputError(f"{path} is damaged or holds more than tensors. Replace it, {ALTERNATIVES}.") from error
     found = found.get("state_dict", found) if isinstance(found, dict) else {}
     found = {str(key).removeprefix("module."): value for key, value in found.items()}
