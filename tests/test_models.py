@@ -1,3 +1,4 @@
+import copy
 import importlib
 import math
 from functools import partial
@@ -5,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT
+from helpers import ROOT, same
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -14,7 +15,7 @@ import convolution
 import flags
 import models
 import plan
-from hardware import Hardware
+from hardware import Hardware, in_memory_order
 
 # Rows whose published count fits no reading of their name, with the count of what the name says.
 EXCEPTIONS = {
@@ -106,3 +107,20 @@ def test_tuning_takes_the_wide_layers_and_leaves_the_model_plain():
     with Hardware().tuned([net.body]):
         assert ["forward" in vars(layer[0]) for layer in net.body[:3]] == [False, True, True]
     assert not any("forward" in vars(module) for module in net.modules())
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, partial(torch.optim.SGD, momentum=0.8)])
+def test_an_update_in_memory_order_leaves_the_same_weights_and_state(kind):
+    net = Hardware().place(models.cnn((3, 8, 8), [2], 1, skip=True))
+    plain = copy.deepcopy(net)
+    ours, theirs = (kind(each.parameters(), lr=0.01, weight_decay=0.1, fused=True) for each in (net, plain))
+    for x in torch.rand(3, 2, 3, 8, 8):
+        for each in (net, plain):
+            each.zero_grad()
+            each(x, 0).square().sum().backward()
+        with in_memory_order(ours, list(net.parameters())):
+            assert all(p.grad.is_contiguous() for p in net.parameters())
+            ours.step()
+        theirs.step()
+    assert same(net, plain)
+    assert all(same(ours.state[p], theirs.state[q]) for p, q in zip(net.parameters(), plain.parameters(), strict=True))
