@@ -5,10 +5,12 @@ python publish.py runs    # after adding those in runs/ that belong on the page
 """
 
 import importlib
+import re
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import figures
@@ -26,7 +28,7 @@ OTHER_WEIGHTS = ["--weights", "timm/resnet18.a1_in1k"]
 # Each section is a script and its flags. One with flags departs from the protocol, and is shown if it has records.
 SECTIONS = [
     ("table1", []),
-    ("table1", ["--rows", "CNN*", "--lr-decay", "0.8"]),
+    ("table1", ["--lr-decay", "0.8"]),
     *((f"table{number}", []) for number in range(2, 12)),
     ("bn_stats", []),
     ("tree", []),
@@ -39,7 +41,8 @@ INTRODUCTION = """# Results
 
 `python publish.py` makes this page from the {count} run records in [records](records), which hold each run's accuracy
 matrix, commit, hardware, precision and time. To add yours, run a command below and then `python publish.py runs`.
-[Verdicts](runs.md#verdicts) and [our readings of the papers](protocol.md) are explained in the manual.
+The manual explains the [verdicts](runs.md#verdicts), [our readings of the papers](protocol.md) and
+[the rows that miss](misses.md). Times are by the clock, often with other work on the same core.
 """
 
 
@@ -51,8 +54,8 @@ def sections(records: Path) -> list[tuple[Table, list[str], list[Entry]]]:
         table = importlib.import_module(f"exp_{name}").TABLE
         planned = plan.entries(table, flags.parse(table, given))
         plan.collect(planned, paths)
-        if "--weights" in given and name != "defaults":  # the rows without pretraining stand in the section before
-            planned = [entry for entry in planned if entry.row.weights]
+        if given and name != "defaults":  # the rows that these flags leave as they are stand in the section before
+            planned = [entry for entry in planned if entry.departures]
         found.append((table, given, planned))
     return found
 
@@ -69,30 +72,59 @@ def seed_by_seed(summary: Summary) -> list[str]:
     return [report.escape_markdown(" ".join(["Average accuracy, seed by seed.", *each]))] if each else []
 
 
+def launch(table: Table, given: Sequence[str], precision: str = "fp32") -> str:
+    mixed = ["--mixed_precision", precision] * (precision != "fp32")
+    return shlex.join(["accelerate", "launch", *mixed, Path(table.script).name, *given])
+
+
+def commands(table: Table, given: list[str], ran: list[Entry]) -> list[str]:
+    """What trains these very runs: a command for each precision, thread count and set of seeds."""
+    rows: dict[tuple[str, int, tuple[str, ...]], list[str]] = {}
+    for entry in ran:
+        for how in sorted({(r["precision"], r["threads"]) for r in entry.every_record}):
+            seeds = sorted({r["seed"] for r in entry.every_record if (r["precision"], r["threads"]) == how})
+            rows.setdefault((*how, tuple(map(str, seeds))), []).append(entry.row.name)
+    return [
+        launch(table, [*given, "--threads", str(threads), "--seeds", *seeds, "--rows", *names], precision)
+        for (precision, threads, seeds), names in rows.items()
+    ]
+
+
+def heading(table: Table, given: list[str]) -> str:
+    return report.escape_markdown(table.title.rstrip(".")) + f" (`{shlex.join(given)}`)" * bool(given)
+
+
+def tally(verdicts: Iterable[str | None]) -> str:
+    return ", ".join(f"{verdict}: {count}" for verdict, count in Counter(filter(None, verdicts)).items()) or "-"
+
+
+def overview(table: Table, given: list[str], planned: list[Entry]) -> str:
+    """A section's line in the table of contents."""
+    ran = [entry for entry in planned if entry.every_record]
+    summary, title = report.summarise(table, ran), heading(table, given)
+    anchor = re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")  # GitHub's rule
+    name = " ".join([Path(table.script).name, *given])
+    counts = [tally(item["verdict"] for item in summary[kind]) for kind in ("rows", "claims")]
+    return f"| [`{name}`](#{anchor}) | {len(ran)} of {len(planned)} | {' | '.join(counts)} |"
+
+
 def section(table: Table, given: list[str], planned: list[Entry], pictures: Path) -> list[str]:
     ran = [entry for entry in planned if entry.every_record]
-    if given and not ran:
-        return []
-    command = shlex.join(["accelerate", "launch", Path(table.script).name, *given])
-    lines = [f"## {report.escape_markdown(table.title.rstrip('.'))}" + f" (`{shlex.join(given)}`)" * bool(given)]
-    lines.append(f"```sh\n{command}\n```")
+    lines = [f"## {heading(table, given)}"]
     if ran:
         summary, records = report.summarise(table, ran), records_of(ran)
-        machines = sorted({f"{r['hardware']}, {r['precision']}, threads: {r['threads']}" for r in records})
+        machines = sorted({record["hardware"] for record in records})
         minutes = sum(record.get("seconds", 0) for record in records) / 60
-        lines += [
-            report.markdown(report.sheet(summary)),
-            f"These runs took {minutes:.0f} min on {'; '.join(machines)}.",
-        ]
-        lines += seed_by_seed(summary)
+        lines += [report.markdown(report.sheet(summary)), *seed_by_seed(summary)]
+        lines.append(f"These runs took {minutes:.0f} min on {report.escape_markdown('; '.join(machines))}:")
+        lines.append("\n".join(["```sh", *commands(table, given, ran), "```"]))
         stem = "-".join([table.name, *map(figures.slug, given[-1:])])
         drawn = figures.write(table.figures, summary | {"name": stem}, pictures, ["png"])
         lines += [f"![{name}](figures/{name})" for name in drawn]
     names = {entry.row.name for entry in ran}
     if waiting := [entry.row.name for entry in planned if entry.row.name not in names]:
-        lines.append(
-            "Not run; add `--rows` and a name to the command: " + ", ".join(f'`"{name}"`' for name in waiting) + "."
-        )
+        listed = ", ".join(f"`{shlex.quote(name)}`" for name in waiting)
+        lines.append(f"Not run. Put a name after `{launch(table, [*given, '--rows'])}`: {listed}.")
     if undecided := [claim.text for claim in table.claims if not {claim.lower, claim.higher} <= names]:
         lines.append("Claims that wait for those rows: " + report.escape_markdown("; ".join(undecided)) + ".")
     return lines
@@ -100,10 +132,13 @@ def section(table: Table, given: list[str], planned: list[Entry], pictures: Path
 
 def page(pictures: Path) -> tuple[str, set[str]]:
     """The page, and the names of the records behind it."""
-    found = sections(DOCS / "records")
+    found = [
+        (t, given, planned) for t, given, planned in sections(DOCS / "records") if not given or records_of(planned)
+    ]
+    contents = ["| Section | Rows run | Their verdicts | Claims |", "|---|---|---|---|", *(overview(*x) for x in found)]
     used = {record["id"] for _, _, planned in found for record in records_of(planned)}
     parts = [part for table, given, planned in found for part in section(table, given, planned, pictures)]
-    return "\n\n".join([INTRODUCTION.format(count=len(used)).strip(), *parts]) + "\n", used
+    return "\n\n".join([INTRODUCTION.format(count=len(used)).strip(), "\n".join(contents), *parts]) + "\n", used
 
 
 def main(outs: Sequence[str]) -> None:
