@@ -133,6 +133,14 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 32 << 20)
 
 
+def bf16_slowdown() -> str | None:
+    """For a convolution on a processor that has to emulate bf16, as the first ones with AVX-512 do too."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        return None if torch.cpu._is_avx512_bf16_supported() else "three"
+    return "ten" if capability in ("AVX2", "DEFAULT", "NO AVX") else None
+
+
 def choose_hardware(accelerator: Accelerator, threads: int | None, data_parallel: bool) -> Hardware:
     """Read the launcher's choices, and set the threads, which a bare `accelerate launch` leaves at one."""
     if int(os.environ.get("WORLD_SIZE", 1)) > accelerator.num_processes:
@@ -150,10 +158,8 @@ def choose_hardware(accelerator: Accelerator, threads: int | None, data_parallel
     warning = None
     if precision == "fp16" and not accelerator.native_amp:
         precision, warning = "fp32", "Accelerate has no fp16 on this device, so the runs use and record fp32."
-    if precision == "bf16" and on_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "DEFAULT", "NO AVX"):
-        warning = (
-            "without AVX-512, bf16 convolutions are about ten times slower than fp32. Leave out --mixed_precision."
-        )
+    if precision == "bf16" and on_cpu and (slower := bf16_slowdown()):
+        warning = f"on this processor, bf16 is about {slower} times slower than fp32. Leave out --mixed_precision."
     if warning and accelerator.is_main_process:
         print(f"Warning: {warning}", file=sys.stderr)
 

@@ -88,12 +88,17 @@ def test_tables_share_their_runs():
     assert list(keys.values()) == [["table1", "table4", "table10"], ["table4", "table7"], ["table1", "table6"]]
 
 
-def test_bf16_on_avx2_gets_a_warning(monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "capability, native, slower", [("AVX2", False, ["ten"]), ("AVX512", False, ["three"]), ("AVX512", True, [])]
+)
+def test_emulated_bf16_gets_a_warning(capability, native, slower, monkeypatch, capsys):
     accelerator = sweep.Accelerator(cpu=not torch.cuda.is_available())
     monkeypatch.setattr(type(accelerator), "mixed_precision", "bf16")
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     assert hardware.choose_hardware(accelerator, 1, False).precision == "bf16"
-    assert ("ten times slower" in capsys.readouterr().err) == (accelerator.device.type == "cpu")
+    said = re.findall(r"about (\w+) times slower", capsys.readouterr().err)
+    assert said == (slower if accelerator.device.type == "cpu" else [])
 
 
 def examples(page):
