@@ -1,0 +1,94 @@
+"""Networks of the published rows, against their descriptions written out in plain tensor operations."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import start
+
+import exp_table1
+import models
+from common import train
+
+
+def plain_norm(x, weights, statistics, training):
+    """Batch norm. Takes its scale and shift, and its mean and variance, from the two iterators."""
+    scale, shift, mean, variance = (next(source) for source in (weights, weights, statistics, statistics))
+    if training:
+        with torch.no_grad():
+            mean += 0.1 * (x.mean((0, 2, 3)) - mean)
+            variance += 0.1 * (x.var((0, 2, 3)) - variance)
+        mean, variance = x.mean((0, 2, 3)), x.var((0, 2, 3), correction=0)
+    return ((x.movedim(1, -1) - mean) / (variance + 1e-5).sqrt() * scale + shift).movedim(-1, 1)
+
+
+def plain_wrn(x, weights, statistics, training, dropout):
+    def activate(x):
+        return plain_norm(x, weights, statistics, training).relu()
+
+    x = F.conv2d(x, next(weights), padding=1)
+    for stride in (1, 2, 2):
+        activated = activate(x)
+        inner = activate(F.conv2d(activated, next(weights), stride=stride, padding=1))
+        residual = F.conv2d(F.dropout(inner, dropout, training), next(weights), padding=1)
+        x = residual + (x if stride == 1 else F.conv2d(activated, next(weights), stride=stride))
+    return activate(x).mean((2, 3))
+
+
+def running_statistics(net):
+    return [buffer for buffer in net.buffers() if buffer.is_floating_point()]
+
+
+@pytest.mark.parametrize("bn, gap", [(False, False), (True, False), (False, True)])
+def test_the_cnn(bn, gap):
+    net, x = models.cnn((3, 32, 32), [5], 1, bn=bn, gap=gap), torch.rand(4, 3, 32, 32)
+    weights, statistics, maps = net.body.parameters(), iter([s.clone() for s in running_statistics(net)]), x
+    for _ in range(3):
+        maps = F.conv2d(maps, next(weights), next(weights), stride=2, padding=1)
+        maps = (plain_norm(maps, weights, statistics, True) if bn else maps).relu()
+    torch.testing.assert_close(net.body(x), maps.mean((2, 3)) if gap else maps.flatten(1), atol=1e-4, rtol=0)
+
+
+def test_the_wrn_with_its_dropout():
+    net, x = models.wrn((3, 8, 8), [5], 10, 2), torch.rand(4, 3, 8, 8)
+    torch.manual_seed(1)
+    expected = plain_wrn(x, net.body.parameters(), iter(running_statistics(net)), True, 0.1)
+    torch.manual_seed(1)
+    torch.testing.assert_close(net.body(x), expected)
+
+
+def exact_wrn(shape, heads):
+    """With no dropout, and in double precision, where rounding does not flip a ReLU."""
+    net = models.wrn(shape, heads, 10, 1).double()
+    net.body.register_forward_pre_hook(lambda _, inputs: (inputs[0].double() * 255).round() / 255)
+    for module in net.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return net
+
+
+def test_a_wrn_learns_three_tasks_as_by_hand():
+    """At Table 1's settings, but with a task's images in one batch, so that their order does not matter."""
+    [row] = [row for row in exp_table1.ROWS if row.name == "WRN-10-2"]
+    options = {"model": exact_wrn, "training": replace(row.training, batch_size=18, epochs=2), "shape": (3, 32, 32)}
+    method, plain = start(**options), start(**options).run
+    body, statistics, matrix = list(plain.net.body.parameters()), running_statistics(plain.net), []
+
+    def logits(split, head, training):
+        features = plain_wrn(split.images[split.index].double() / 255, iter(body), iter(statistics), training, 0.0)
+        return plain.net.heads[head](features)
+
+    for t, task in enumerate(plain.tasks):
+        weights = [*body, *plain.net.heads[t].parameters()]
+        velocities = [torch.zeros_like(weight) for weight in weights]
+        for _ in range(2):
+            gradients = torch.autograd.grad(F.cross_entropy(logits(task.train, t, True), task.train.labels), weights)
+            for weight, velocity, gradient in zip(weights, velocities, gradients, strict=True):
+                velocity.copy_(0.8 * velocity + gradient + 1e-4 * weight.data)
+                weight.data -= 0.05 * 0.8**t * velocity
+        right = [logits(old.test, i, False).argmax(1) == old.test.labels for i, old in enumerate(plain.tasks[: t + 1])]
+        matrix.append([100 * hits.sum().item() / 40 for hits in right])
+    assert train(method)["accuracy"] == matrix
+    ours, theirs = ([*run.net.parameters(), *running_statistics(run.net)] for run in (method.run, plain))
+    torch.testing.assert_close(ours, theirs, atol=1e-9, rtol=0)
