@@ -57,10 +57,17 @@ def published(row: dict[str, Any], metric: str) -> float | None:
 
 def canvas(rows: Rows, width: float, height: float, down: int = 1, across: int = 1) -> tuple[Figure, Any]:
     """A figure whose foot says how its runs depart from the protocol."""
+
+    def said(remarks: list[list[str]]) -> list[str]:
+        """Each remark once, with the names of its rows unless it is true of all."""
+        whose = {x: [r["name"] for r, own in zip(rows, remarks, strict=True) if x in own] for xs in remarks for x in xs}
+        return [x + f" ({'; '.join(names)})" * (len(names) < len(rows)) for x, names in whose.items()]
+
     figure = Figure(figsize=(width, height), layout="constrained")
-    departures = dict.fromkeys(departure for row in rows for departure in row["departures"])
+    departures = said([row["departures"] for row in rows])
     lines = [f"Departs from the protocol: {'; '.join(departures)}."] if departures else []
-    lines += dict.fromkeys(note for row in rows for note in row["notes"] if note.startswith("Mixed precision"))
+    mixed = said([[note.rstrip(".") for note in row["notes"] if note.startswith("Mixed precision")] for row in rows])
+    lines += [f"{note}." for note in mixed]
     if lines:
         figure.supxlabel(textwrap.fill(" ".join(lines), int(width * 19)), fontsize=6.5, color="0.35")
     return figure, figure.subplots(down, across, squeeze=False)

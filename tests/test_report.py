@@ -79,6 +79,15 @@ def test_a_departure_is_in_every_output_and_takes_the_verdict_away(tmp_path, cap
     assert all("epochs 1 in place of 2" in text for text in [*texts, drawn, capsys.readouterr().out])
 
 
+def test_a_figures_foot_names_the_rows_of_a_remark_that_is_not_true_of_all():
+    rows = [
+        {"name": "a", "departures": ["2 tasks"], "notes": ["Mixed precision: bf16.", "Ours."]},
+        {"name": "b", "departures": ["2 tasks", "other weights"], "notes": []},
+    ]
+    foot = figures.canvas(rows, 9, 3)[0].get_supxlabel()
+    assert foot == "Departs from the protocol: 2 tasks; other weights (b). Mixed precision: bf16 (a)."
+
+
 def test_names_stay_text(tmp_path):
     name = "=a|b_$\\x$ & <i>/..%"
     makers = [figures.bars, figures.over_tasks, figures.against_parameters, lambda s: figures.batch_norm(s, {})]
