@@ -119,7 +119,8 @@ def section(table: Table, given: list[str], planned: list[Entry], pictures: Path
         lines.append(f"These runs took {minutes:.0f} min on {report.escape_markdown('; '.join(machines))}:")
         lines.append("\n".join(["```sh", *commands(table, given, ran), "```"]))
         stem = "-".join([table.name, *map(figures.slug, given[-1:])])
-        drawn = figures.write(table.figures, summary | {"name": stem}, pictures, ["png"])
+        makers = table.figures if len(ran) > 1 else []  # one row leaves nothing to compare
+        drawn = figures.write(makers, summary | {"name": stem}, pictures, ["png"])
         lines += [f"![{name}](figures/{name})" for name in drawn]
     names = {entry.row.name for entry in ran}
     if waiting := [entry.row.name for entry in planned if entry.row.name not in names]:
