@@ -110,7 +110,7 @@ def in_memory_order(optimizer: torch.optim.Optimizer, parameters: list[nn.Parame
     def permute(*order: int) -> None:
         for kernel in kernels:
             for tensor in (kernel, kernel.grad, *optimizer.state[kernel].values()):
-                if tensor.dim() == 4:
+                if isinstance(tensor, Tensor) and tensor.dim() == 4:
                     tensor.data = tensor.data.permute(order)
 
     permute(0, 2, 3, 1)
