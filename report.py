@@ -114,7 +114,9 @@ def summarise_claim(claim: Claim, rows: dict[str, dict[str, Any]], entries: dict
     lower, higher = (by_seed(rows[name], claim.metric) for name in (claim.lower, claim.higher))
     differences = [higher[seed] - lower[seed] for seed in lower if seed in higher]
     spreads = [
-        verdicts.seed_spread(entries[name].own.published, claim.metric) or 0 for name in (claim.lower, claim.higher)
+        verdicts.seed_spread(entries[name].own.published, claim.metric)
+        or (stdev(ours.values()) if len(ours) > 1 else 0)
+        for name, ours in ((claim.lower, lower), (claim.higher, higher))
     ]
     images = min((run["test_images"] for run in rows[claim.lower]["runs"]), default=1)
     verdict = verdicts.judge_claim(differences, max(spreads), images, claim.within) if differences else "not run"

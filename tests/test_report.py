@@ -2,6 +2,7 @@ import csv
 import math
 from dataclasses import replace
 from statistics import stdev
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from helpers import ROWS, run, table
 import figures
 import report
 import verdicts
-from tables import Published
+from tables import Claim, Published
 
 PAPER = Published(0.3, (62.2, 1.35), (12.6, 1.14), (74.1, 7.72))
 
@@ -46,6 +47,18 @@ def test_a_rows_verdict(ours, verdict):
 )
 def test_a_claims_verdict(differences, options, verdict):
     assert verdicts.judge_claim(differences, **{"spread": None, "images": 10_000} | options) == verdict
+
+
+@pytest.mark.parametrize(("higher", "verdict"), [([55], "holds"), ([55, 56, 57], "holds"), ([55, 57, 59], "undecided")])
+def test_one_shared_seed_must_beat_our_own_spread_where_none_is_published(higher, verdict):
+    """The gap is 5 points, and four deviations are 0, 4 and 8."""
+    rows = {}
+    for name, ends in (("low", [50]), ("high", higher)):
+        runs = [{"seed": seed, "accuracy": [[end]], "test_images": 10_000} for seed, end in enumerate(ends)]
+        rows[name] = {"runs": runs}
+    entries = dict.fromkeys(rows, SimpleNamespace(own=SimpleNamespace(published=None)))
+    claim = report.summarise_claim(Claim("", "average_accuracy", "low", "high"), rows, entries)
+    assert claim["verdict"] == f"{verdict} (one seed)"
 
 
 def test_published_rows_that_break_the_definitions():
