@@ -43,6 +43,7 @@ INTRODUCTION = """# Results
 matrix, commit, hardware, precision and time. To add yours, run a command below and then `python publish.py runs`.
 The manual explains the [verdicts](runs.md#verdicts), [our readings of the papers](protocol.md) and
 [the rows that miss](misses.md). Times are by the clock, often with other work on the same core.
+Joint accuracy takes a second run, which the commands of Tables 4 and 5 also train; a dash stands where it has not run.
 """
 
 
