@@ -1,13 +1,15 @@
 """Networks of the published rows, against their descriptions written out in plain tensor operations."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import start
+from helpers import pretrained, start
 
 import exp_table1
+import exp_tree
 import models
 from common import train
 
@@ -92,3 +94,63 @@ def test_a_wrn_learns_three_tasks_as_by_hand():
     assert train(method)["accuracy"] == matrix
     ours, theirs = ([*run.net.parameters(), *running_statistics(run.net)] for run in (method.run, plain))
     torch.testing.assert_close(ours, theirs, atol=1e-9, rtol=0)
+
+
+def standardised(x):
+    """Instance norm: each channel of each image by itself."""
+    return (x - x.mean((2, 3), keepdim=True)) / (x.var((2, 3), correction=0, keepdim=True) + 1e-5).sqrt()
+
+
+def plain_blocks(x, weights, strides):
+    for stride in strides:
+        inner = standardised(F.conv2d(x, next(weights), stride=stride, padding=1)).relu()
+        residual = standardised(F.conv2d(inner, next(weights), padding=1))
+        x = (residual + (x if stride == 1 else standardised(F.conv2d(x, next(weights), stride=stride)))).relu()
+    return x
+
+
+def plain_backbone(x):
+    kernels = (weight.double() for weight in pretrained().values() if weight.dim() == 4)
+    stem = standardised(F.conv2d(x.double(), next(kernels), stride=2, padding=3)).relu()
+    return plain_blocks(F.max_pool2d(stem, 3, stride=2, padding=1), kernels, (1, 1, 2, 1, 2))
+
+
+def test_the_papers_tree_learns_a_root_and_a_child_as_by_hand():
+    """At its row's settings, but narrow, in double precision, with no block dropped and a task in one batch."""
+    [row] = [row for row in exp_tree.ROWS if row.name == "tree, CIFAR-100"]
+    nodes = []
+
+    class Exact(row.model):
+        def new_node(self, classes, parent):
+            node = super().new_node(classes, parent).double()
+            nodes.append([weight.detach().clone().requires_grad_() for weight in node.parameters()])
+            return node
+
+    def model(shape, heads):
+        tree = Exact(shape, heads, pretrained(), inner=(4, 4, 4), drop=0)
+        tree.backbone.double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+        return tree
+
+    training = replace(row.training, batch_size=18, epochs=3)
+    method = start(
+        partial(row.method, attach="sequence"), model, training, shape=(3, 64, 64), tasks=2, test_per_class=5
+    )
+    matrix, run = train(method)["accuracy"], method.run
+
+    def logits(split, t):
+        maps = plain_backbone(run.feed.prepare(split.images[split.index]))
+        maps = plain_blocks(maps, iter(nodes[0]), [1] * t)  # the child reads the root's first block
+        return F.linear(plain_blocks(maps, iter(nodes[t]), (1, 2, 1)).mean((2, 3)), *nodes[t][-2:])
+
+    for t, task in enumerate(run.tasks):
+        moments = [[0, 0] for _ in nodes[t]]
+        for step in (1, 2, 3):
+            gradients = torch.autograd.grad(F.cross_entropy(logits(task.train, t), task.train.labels), nodes[t])
+            for weight, moment, gradient in zip(nodes[t], moments, gradients, strict=True):
+                gradient = gradient + 1e-6 * weight.data
+                moment[:] = 0.9 * moment[0] + 0.1 * gradient, 0.999 * moment[1] + 0.001 * gradient**2
+                mean, square = moment[0] / (1 - 0.9**step), moment[1] / (1 - 0.999**step)
+                weight.data -= 1e-4 * mean / (square.sqrt() + 1e-8)
+    right = [(logits(task.test, t).argmax(1) == task.test.labels).sum().item() for t, task in enumerate(run.tasks)]
+    assert matrix == [[10 * right[0]], [10 * right[0], 10 * right[1]]]
+    torch.testing.assert_close([list(node.parameters()) for node in run.net.nodes], nodes, atol=1e-9, rtol=0)
