@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from helpers import pretrained, start
 
 import exp_table1
+import exp_table7
 import exp_tree
 import models
 from common import train
@@ -58,6 +59,28 @@ def test_the_wrn_with_its_dropout():
     expected = plain_wrn(x, net.body.parameters(), iter(running_statistics(net)), True, 0.1)
     torch.manual_seed(1)
     torch.testing.assert_close(net.body(x), expected)
+
+
+def plain_resnet18(x, weights, statistics, training):
+    def convolve(x, stride, padding):
+        return plain_norm(F.conv2d(x, next(weights), stride=stride, padding=padding), weights, statistics, training)
+
+    x = convolve(x, 1, 1).relu()
+    for stride in (1, 1, 2, 1, 2, 1, 2, 1):
+        residual = convolve(convolve(x, stride, 1).relu(), 1, 1)
+        x = (residual + (x if stride == 1 else convolve(x, stride, 0))).relu()
+    return x
+
+
+@pytest.mark.parametrize("name, gap", [("ResNet-18", True), ("ResNet-18 w/o GAP", False)])
+def test_the_headline_resnets_in_training_and_then_in_a_test(name, gap):
+    [row] = [row for row in exp_table7.ROWS if row.name == name]
+    net, x = row.model((3, 32, 32), [5]).double(), torch.rand(2, 3, 32, 32, dtype=torch.float64)
+    statistics = [s.clone() for s in running_statistics(net)]
+    for training in (True, False):
+        maps = plain_resnet18(x, net.body.parameters(), iter(statistics), training)
+        assert maps.shape == (2, 512, 4, 4)
+        torch.testing.assert_close(net.train(training).body(x), maps.mean((2, 3)) if gap else maps.flatten(1))
 
 
 def exact_wrn(shape, heads):
