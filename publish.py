@@ -55,10 +55,17 @@ def sections(records: Path) -> list[tuple[Table, list[str], list[Entry]]]:
         table = importlib.import_module(f"exp_{name}").TABLE
         planned = plan.entries(table, flags.parse(table, given))
         plan.collect(planned, paths)
-        if given and name != "defaults":  # the rows that these flags leave as they are stand in the section before
-            planned = [entry for entry in planned if entry.departures]
-        found.append((table, given, planned))
+        found.append((table, given, changed_rows(table, planned) if given and name != "defaults" else planned))
     return found
+
+
+def changed_rows(table: Table, planned: list[Entry]) -> list[Entry]:
+    """The rows that a section's flags change and, once one has run, those that a claim sets against them."""
+    changed = [entry for entry in planned if entry.departures]
+    names = {entry.row.name for entry in changed}
+    pairs = [{claim.lower, claim.higher} for claim in table.claims if records_of(changed)]
+    shown = names.union(*(pair for pair in pairs if pair & names))
+    return [entry for entry in planned if entry.row.name in shown]
 
 
 def records_of(planned: Sequence[Entry]) -> list[store.Record]:

@@ -27,3 +27,12 @@ def test_the_pages_commands_name_its_records_and_no_others():
     records = {path.stem.rpartition("-")[0]: store.read_record(path) for path in (ROOT / "docs/records").iterdir()}
     joint = {name for name, record in records.items() if len(record.get("accuracy", [])) == 1}
     assert named == records.keys() - joint
+
+
+def test_a_section_with_other_weights_keeps_the_row_without_weights_that_a_claim_needs(tmp_path):
+    def rows_without_weights(records):
+        sections = {(table.name, *given): planned for table, given, planned in publish.sections(records)}
+        return [entry.row.name for entry in sections["tree", *publish.OTHER_WEIGHTS] if not entry.departures]
+
+    assert rows_without_weights(ROOT / "docs/records") == ["PNN, CIFAR-100"]
+    assert rows_without_weights(tmp_path) == []
