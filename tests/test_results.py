@@ -29,10 +29,10 @@ def test_the_pages_commands_name_its_records_and_no_others():
     assert named == records.keys() - joint
 
 
-def test_a_section_with_other_weights_keeps_the_row_without_weights_that_a_claim_needs(tmp_path):
+def test_a_section_with_other_weights_keeps_the_rows_without_weights_that_its_claims_need(tmp_path):
     def rows_without_weights(records):
         sections = {(table.name, *given): planned for table, given, planned in publish.sections(records)}
         return [entry.row.name for entry in sections["tree", *publish.OTHER_WEIGHTS] if not entry.departures]
 
-    assert rows_without_weights(ROOT / "docs/records") == ["PNN, CIFAR-100"]
+    assert rows_without_weights(ROOT / "docs/records") == ["PNN, CIFAR-100", "tree no pretraining, CIFAR-100"]
     assert rows_without_weights(tmp_path) == []
