@@ -62,8 +62,10 @@ def sections(records: Path) -> list[tuple[Table, list[str], list[Entry]]]:
 def changed_rows(table: Table, planned: list[Entry]) -> list[Entry]:
     """The rows that a section's flags change and, once one has run, those that a claim sets against them."""
     changed = [entry for entry in planned if entry.departures]
+    if not records_of(changed):
+        return changed
     names = {entry.row.name for entry in changed}
-    pairs = [{claim.lower, claim.higher} for claim in table.claims if records_of(changed)]
+    pairs = [{claim.lower, claim.higher} for claim in table.claims]
     shown = names.union(*(pair for pair in pairs if pair & names))
     return [entry for entry in planned if entry.row.name in shown]
 

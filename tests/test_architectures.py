@@ -61,28 +61,6 @@ def test_the_wrn_with_its_dropout():
     torch.testing.assert_close(net.body(x), expected)
 
 
-def plain_resnet18(x, weights, statistics, training):
-    def convolve(x, stride, padding):
-        return plain_norm(F.conv2d(x, next(weights), stride=stride, padding=padding), weights, statistics, training)
-
-    x = convolve(x, 1, 1).relu()
-    for stride in (1, 1, 2, 1, 2, 1, 2, 1):
-        residual = convolve(convolve(x, stride, 1).relu(), 1, 1)
-        x = (residual + (x if stride == 1 else convolve(x, stride, 0))).relu()
-    return x
-
-
-@pytest.mark.parametrize("name, gap", [("ResNet-18", True), ("ResNet-18 w/o GAP", False)])
-def test_the_headline_resnets_in_training_and_then_in_a_test(name, gap):
-    [row] = [row for row in exp_table7.ROWS if row.name == name]
-    net, x = row.model((3, 32, 32), [5]).double(), torch.rand(2, 3, 32, 32, dtype=torch.float64)
-    statistics = [s.clone() for s in running_statistics(net)]
-    for training in (True, False):
-        maps = plain_resnet18(x, net.body.parameters(), iter(statistics), training)
-        assert maps.shape == (2, 512, 4, 4)
-        torch.testing.assert_close(net.train(training).body(x), maps.mean((2, 3)) if gap else maps.flatten(1))
-
-
 def exact_wrn(shape, heads):
     """With no dropout, and in double precision, where rounding does not flip a ReLU."""
     net = models.wrn(shape, heads, 10, 1).double()
@@ -124,12 +102,29 @@ def standardised(x):
     return (x - x.mean((2, 3), keepdim=True)) / (x.var((2, 3), correction=0, keepdim=True) + 1e-5).sqrt()
 
 
-def plain_blocks(x, weights, strides):
+def plain_blocks(x, weights, strides, norm=standardised):
     for stride in strides:
-        inner = standardised(F.conv2d(x, next(weights), stride=stride, padding=1)).relu()
-        residual = standardised(F.conv2d(inner, next(weights), padding=1))
-        x = (residual + (x if stride == 1 else standardised(F.conv2d(x, next(weights), stride=stride)))).relu()
+        inner = norm(F.conv2d(x, next(weights), stride=stride, padding=1)).relu()
+        residual = norm(F.conv2d(inner, next(weights), padding=1))
+        x = (residual + (x if stride == 1 else norm(F.conv2d(x, next(weights), stride=stride)))).relu()
     return x
+
+
+def plain_resnet18(x, weights, statistics, training):
+    norm = partial(plain_norm, weights=weights, statistics=statistics, training=training)
+    stem = norm(F.conv2d(x, next(weights), padding=1)).relu()
+    return plain_blocks(stem, weights, (1, 1, 2, 1, 2, 1, 2, 1), norm)
+
+
+@pytest.mark.parametrize("name, gap", [("ResNet-18", True), ("ResNet-18 w/o GAP", False)])
+def test_the_headline_resnets_in_training_and_then_in_a_test(name, gap):
+    [row] = [row for row in exp_table7.ROWS if row.name == name]
+    net, x = row.model((3, 32, 32), [5]).double(), torch.rand(2, 3, 32, 32, dtype=torch.float64)
+    statistics = [s.clone() for s in running_statistics(net)]
+    for training in (True, False):
+        maps = plain_resnet18(x, net.body.parameters(), iter(statistics), training)
+        assert maps.shape == (2, 512, 4, 4)
+        torch.testing.assert_close(net.train(training).body(x), maps.mean((2, 3)) if gap else maps.flatten(1))
 
 
 def plain_backbone(x):
