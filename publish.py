@@ -60,14 +60,11 @@ def sections(records: Path) -> list[tuple[Table, list[str], list[Entry]]]:
 
 
 def changed_rows(table: Table, planned: list[Entry]) -> list[Entry]:
-    """The rows that a section's flags change and, once one has run, those that a claim sets against them."""
-    changed = [entry for entry in planned if entry.departures]
-    if not records_of(changed):
-        return changed
-    names = {entry.row.name for entry in changed}
+    """The rows that a section's flags change, and those that a claim sets against one of them that has run."""
+    ran = {entry.row.name for entry in planned if entry.departures and entry.every_record}
     pairs = [{claim.lower, claim.higher} for claim in table.claims]
-    shown = names.union(*(pair for pair in pairs if pair & names))
-    return [entry for entry in planned if entry.row.name in shown]
+    compared = {name for pair in pairs if pair & ran for name in pair}
+    return [entry for entry in planned if entry.departures or entry.row.name in compared]
 
 
 def records_of(planned: Sequence[Entry]) -> list[store.Record]:
@@ -136,7 +133,7 @@ def section(table: Table, given: list[str], planned: list[Entry], pictures: Path
     if waiting := [entry.row.name for entry in planned if entry.row.name not in names]:
         listed = ", ".join(f"`{shlex.quote(name)}`" for name in waiting)
         lines.append(f"Not run. Put a name after `{launch(table, [*given, '--rows'])}`: {listed}.")
-    if undecided := [claim.text for claim in table.claims if not {claim.lower, claim.higher} <= names]:
+    if undecided := [claim.text for claim in table.claims if claim.lower in waiting or claim.higher in waiting]:
         lines.append("Claims that wait for those rows: " + report.escape_markdown("; ".join(undecided)) + ".")
     return lines
 

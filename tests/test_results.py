@@ -1,6 +1,7 @@
 import importlib
 import re
 import shlex
+import shutil
 
 from helpers import ROOT
 
@@ -29,10 +30,15 @@ def test_the_pages_commands_name_its_records_and_no_others():
     assert named == records.keys() - joint
 
 
-def test_a_section_with_other_weights_keeps_the_rows_without_weights_that_its_claims_need(tmp_path):
-    def rows_without_weights(records):
-        sections = {(table.name, *given): planned for table, given, planned in publish.sections(records)}
-        return [entry.row.name for entry in sections["tree", *publish.OTHER_WEIGHTS] if not entry.departures]
+def test_a_section_with_flags_keeps_an_unchanged_row_only_to_compare_it_with_one_that_has_run(tmp_path):
+    def unchanged_rows():
+        sections = {(table.name, *given): planned for table, given, planned in publish.sections(tmp_path)}
+        flagged = [sections["table1", "--lr-decay", "0.8"], sections["tree", *publish.OTHER_WEIGHTS]]
+        return [[entry.row.name for entry in planned if not entry.departures] for planned in flagged]
 
-    assert rows_without_weights(ROOT / "docs/records") == ["PNN, CIFAR-100", "tree no pretraining, CIFAR-100"]
-    assert rows_without_weights(tmp_path) == []
+    assert unchanged_rows() == [[], []]
+    for _, given, planned in publish.sections(ROOT / "docs/records"):
+        chosen = [entry for entry in planned if given and entry.row.name in ("CNN x1", "tree, CIFAR-100")]
+        for record in publish.records_of(chosen):
+            shutil.copy(ROOT / "docs/records" / f"{record['id']}.json", tmp_path)
+    assert unchanged_rows() == [["WRN-10-2"], ["PNN, CIFAR-100"]]
