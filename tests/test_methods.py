@@ -93,6 +93,32 @@ def test_replay_sends_each_image_through_its_own_head_at_a_constant_cost():
     assert flops[0] == flops[1]
 
 
+@pytest.mark.parametrize("replay", [False, True])
+def test_class_incremental_training_equals_a_plain_loop(replay):
+    """The batch and the memory hold every image, so nothing is left to chance."""
+    training = replace(SGD, batch_size=36, epochs=3, lr_decay=1, momentum=0, weight_decay=0)
+    options = {"model": smooth_net, "training": training, "shape": (3, 32, 32), "scenario": "class"}
+    method = start(partial(methods.Replay, budget=54), **options) if replay else start(**options)
+    plain, matrix = start(**options).run, []
+    optimizer = torch.optim.SGD(plain.net.parameters(), lr=0.05)
+
+    def logits(split, classes):
+        return plain.net(split.images[split.index] / 255, 0)[:, :classes]
+
+    for t in range(3):
+        seen, classes = plain.tasks[: t + 1], 2 * (t + 1)
+        splits = [task.train for task in (seen if replay else seen[-1:])]
+        for _ in range(3):
+            optimizer.zero_grad()
+            outputs = torch.cat([logits(split, classes) for split in splits])
+            F.cross_entropy(outputs, torch.cat([split.labels for split in splits])).backward()
+            optimizer.step()
+        right = [logits(task.test, classes).argmax(1) == task.test.labels for task in seen]
+        matrix.append([100 * hits.sum().item() / 40 for hits in right])
+    assert train(method)["accuracy"] == matrix
+    torch.testing.assert_close(method.run.net.state_dict(), plain.net.state_dict())
+
+
 @pytest.mark.parametrize("scale", [1, 65536, 1e30])
 def test_the_projection_worked_by_hand(scale):
     reference = scale * torch.tensor([1.0, 1.0])
