@@ -53,6 +53,16 @@ def test_the_cnn(bn, gap):
     torch.testing.assert_close(net.body(x), maps.mean((2, 3)) if gap else maps.flatten(1), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("pool, reduce", [("max", torch.amax), ("avg", torch.mean)])
+def test_the_cnn_with_pooling(pool, reduce):
+    net, x = models.cnn((3, 32, 32), [5], 1, pool=pool), torch.rand(4, 3, 32, 32)
+    weights, maps = net.body.parameters(), x
+    for _ in range(3):
+        maps = F.conv2d(maps, next(weights), next(weights), padding=1).relu()
+        maps = reduce(maps.unfold(2, 2, 2).unfold(3, 2, 2), (4, 5))
+    torch.testing.assert_close(net.body(x), maps.flatten(1))
+
+
 def test_the_wrn_with_its_dropout():
     net, x = models.wrn((3, 8, 8), [5], 10, 2), torch.rand(4, 3, 8, 8)
     torch.manual_seed(1)
