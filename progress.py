@@ -14,7 +14,7 @@ from plan import Job
 
 DAY = 86_400
 PLAIN_LINE_EVERY = 30  # seconds, when the output is no terminal
-SETTLED_AFTER = 20  # seconds, after which the speed is known well enough to warn of days
+SETTLED_AFTER = 20  # seconds of training, after which the speed is known well enough to warn of days
 ASSUMED_FLOPS = 1e11  # a second, until the first step is done
 
 
@@ -46,9 +46,26 @@ def duration(seconds: float) -> str:
 
 
 def time_left(costs: list[float], before: list[float], now: list[float], elapsed: float) -> float:
-    """The work that remains, at the speed seen since the start."""
+    """The work that remains, at the speed seen between `before` and `now`."""
     done = sum(cost * max(0.0, new - old) for cost, old, new in zip(costs, before, now, strict=True))
     return sum(cost * (1 - new) for cost, new in zip(costs, now, strict=True)) / (done / elapsed or ASSUMED_FLOPS)
+
+
+def estimator(costs: list[float], before: list[float]) -> Callable[[list[float], float], tuple[float, float]]:
+    """From the fractions done and the clock: the time left, and for how long the speed has been measured.
+
+    Measuring begins at the first step. Minutes of caching features or compiling may precede it.
+    """
+    since: float | None = None
+
+    def estimate(now: list[float], clock: float) -> tuple[float, float]:
+        nonlocal before, since
+        if since is None and now != before:
+            before, since = now, clock
+        measured = 0.0 if since is None else clock - since
+        return time_left(costs, before, now, measured or 1), measured
+
+    return estimate
 
 
 @contextlib.contextmanager
@@ -58,6 +75,7 @@ def showing(
     """Print from a thread while the block trains. `finished` gives a run's line, whichever process trained it."""
     stop, start = threading.Event(), time.monotonic()
     costs, before = [job.cost for job in jobs], [fraction_done(work / f"{job.id}.progress") for job in jobs]
+    estimate = estimator(costs, before)
 
     def watch(bar: tqdm) -> None:
         done: set[str] = set()
@@ -70,14 +88,14 @@ def showing(
                     bar.write(f"[{len(done)}/{len(jobs)}] {finished(job)}")
             now = [1.0 if job.id in done else fraction_done(work / f"{job.id}.progress") for job in jobs]
             elapsed = time.monotonic() - start
-            left = time_left(costs, before, now, elapsed)
+            left, measured = estimate(now, elapsed)
             running = [
                 f"{job.label} at {new:.0%}" for job, old, new in zip(jobs, before, now, strict=True) if old != new < 1
             ]
             line = "; ".join([f"{len(done)}/{len(jobs)} runs", f"about {duration(left)} left", *running[:4]])
             bar.n = sum(cost * new for cost, new in zip(costs, now, strict=True)) / max(1, sum(costs))
             bar.set_description_str(line)
-            if elapsed > SETTLED_AFTER and left > DAY and not warned:
+            if measured > SETTLED_AFTER and left > DAY and not warned:
                 warned = True
                 bar.write(
                     f"This will take days on this hardware: about {duration(left)}. "

@@ -210,6 +210,14 @@ def test_cheap_runs_go_first(tmp_path):
     assert [r["row"] for r in sorted(records(tmp_path).values(), key=lambda r: r["finished"])] == ["plain", "long"]
 
 
+@pytest.mark.parametrize("before", [0, 0.3], ids=["fresh", "resumed from an earlier checkpoint"])
+def test_a_slow_start_is_not_taken_for_slow_training(before):
+    estimate = progress.estimator([1000 * progress.ASSUMED_FLOPS], [before])
+    assert estimate([before], 300) == pytest.approx((1000 * (1 - before), 0))
+    assert estimate([0.25], 301) == (750, 0)
+    assert estimate([0.5], 311) == (20, 10)
+
+
 def test_the_time_left_and_the_warning_of_days(tmp_path, monkeypatch, capsys):
     assert progress.time_left([100, 900], before=[0.25, 0], now=[0.75, 0], elapsed=10) == 185
     monkeypatch.setattr(progress, "SETTLED_AFTER", -1)
