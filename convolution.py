@@ -1,7 +1,7 @@
-"""A convolution as one matrix product, for small batches on a CPU.
+"""Convolutions for a CPU, where oneDNN's are slow or unsafe. The results are the same up to rounding.
 
 oneDNN repacks the weights on every call, which is slow for a wide layer on a small map. A channels-last weight
-already is the matrix that the product needs. The result is the same up to rounding.
+already is the matrix that one product needs.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 MIN_WEIGHTS = 2**18  # a smaller layer is repacked faster than Python gets through the steps below
 MAX_POSITIONS = 512  # output positions in a batch, above which repacking pays for itself
+VECTOR = 16  # floats in the widest register
 
 
 class Product(torch.autograd.Function):
@@ -57,3 +58,16 @@ def convolve(layer: Any, x: Tensor) -> Tensor:
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     bias = None if layer.bias is None else layer.bias.to(dtype)
     return Product.apply(x.to(dtype), layer.weight.to(dtype), bias, stride)
+
+
+def overruns(layer: nn.Module) -> bool:
+    """oneDNN's backward pass corrupts memory for a strided 1×1 layer whose channels-last inputs fill no register."""
+    if type(layer) is not nn.Conv2d or layer.in_channels >= VECTOR:
+        return False
+    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.padding in ((0, 0), "valid")
+
+
+def subsample_first(layer: Any, x: Tensor) -> Tensor:
+    """`layer(x)` for a layer that `overruns`."""
+    down, across = layer.stride
+    return F.conv2d(x[..., ::down, ::across], layer.weight, layer.bias, groups=layer.groups)

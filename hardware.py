@@ -16,7 +16,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from convolution import convolve, suits
+from convolution import convolve, overruns, subsample_first, suits
 from errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -40,11 +40,14 @@ class Hardware:
         return torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
 
     def place(self, net: nn.Module) -> nn.Module:
+        if self.device.type == "cpu":
+            for layer in filter(overruns, net.modules()):
+                layer.forward = partial(subsample_first, layer)
         return net.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @contextmanager
     def tuned(self, parts: list[nn.Module]) -> Iterator[None]:
-        """Inside the block, `parts` run compiled or with faster convolutions. Outside it they are plain PyTorch."""
+        """Inside the block, `parts` run compiled or with faster convolutions. Outside it they are as placed."""
         faster: dict[nn.Module, Callable[..., Tensor]] = {}
         if self.compiler:
             faster = {part: torch.compile(part.forward, backend=self.compiler, dynamic=False) for part in parts}

@@ -102,6 +102,19 @@ def test_the_matrix_product_is_the_convolution(images, height, width, stride, bi
     torch.testing.assert_close(torch.autograd.grad(ours, inputs, weights), torch.autograd.grad(theirs, inputs, weights))
 
 
+@given(st.integers(1, 15), st.integers(1, 33), st.sampled_from([2, 4, (1, 3)]), st.booleans())
+def test_a_narrow_strided_projection_avoids_onednns_faulty_kernel(channels, size, stride, bias):
+    plain = nn.Conv2d(channels, 16, 1, stride, bias=bias)
+    placed = copy.deepcopy(Hardware().place(copy.deepcopy(plain)))  # a method may copy the network
+    assert placed.forward.func is convolution.subsample_first
+    x = torch.randn(2, channels, size, 32).to(memory_format=torch.channels_last).requires_grad_()
+    ours, theirs = placed(x), plain.double()(x.double())
+    weights = torch.randn_like(ours)
+    found = [ours, *torch.autograd.grad(ours, [x, *placed.parameters()], weights)]
+    expected = [theirs, *torch.autograd.grad(theirs, [x, *plain.parameters()], weights.double())]
+    torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-3, rtol=1e-4)
+
+
 def test_tuning_takes_the_wide_layers_and_leaves_the_model_plain():
     net = models.cnn((3, 32, 32), [5], 4)
     with Hardware().tuned([net.body]):
