@@ -26,7 +26,9 @@ def sample(folder: Path, count: int) -> tuple[Tensor, Tensor]:
 def features(x: Tensor, norm: type[nn.Module], state: dict[str, Tensor] | None) -> Tensor:
     torch.manual_seed(0)
     net = models.resnet18(norm_layer=norm).eval()
-    net.load_state_dict(state or {}, strict=False)
+    net.fc = nn.Identity()
+    if state is not None:
+        net.load_state_dict({key: state[key] for key in net.state_dict()})
     body = nn.Sequential(*list(net.children())[:6], net.layer3[0], nn.Flatten())
     return torch.cat([body(part) for part in x.split(100)])
 
@@ -48,10 +50,7 @@ def main(folder: str, name: str) -> None:
         ("pretrained, with instance norm", nn.InstanceNorm2d, state),
         ("random, with instance norm", nn.InstanceNorm2d, None),
     ):
-        convolutions = {
-            key: value for key, value in (start or {}).items() if norm is nn.BatchNorm2d or value.dim() == 4
-        }
-        found = [features(x, norm, convolutions) for x in (train, test)]
+        found = [features(x, norm, start) for x in (train, test)]
         print(f"{reading}: {ridge_accuracy(found[0], labels, found[1], answers):.1%}", flush=True)
 
 
