@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from models import Weights
 from readers import Source, download
 
 PAPER = "IMAGENET1K_V1"
+_PAPER_ON_HUB = "timm/resnet18.tv_in1k"  # the same weights
 ALTERNATIVES = "or give --weights timm/resnet18.a1_in1k, a file, or none"
 UNREADABLE = (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.PickleError, safetensors.SafetensorError)
 
@@ -34,6 +36,8 @@ def is_repository(name: str) -> bool:
 
 def short_name(name: str) -> str:
     """What records call the weights. A file keeps its runs when it is moved, and cannot pass for the paper's."""
+    if name == _PAPER_ON_HUB:
+        return PAPER
     return torchvision_name(name) or (name if name == "none" or is_repository(name) else f"file {Path(name).name}")
 
 
@@ -41,7 +45,11 @@ def locate(name: str) -> Path:
     if member := torchvision_name(name):
         url = torchvision.models.ResNet18_Weights[member].url
         target = Path(torch.hub.get_dir()) / "checkpoints" / url.rpartition("/")[2]
-        return download(Source([url], "sha256:" + target.stem.rpartition("-")[2]), target, ALTERNATIVES)
+        try:
+            return download(Source([url], "sha256:" + target.stem.rpartition("-")[2]), target, ALTERNATIVES)
+        except InputError:  # ResNet-18 has no torchvision weights but the paper's
+            print(f"Note: {url} cannot be had, so the same weights come from {_PAPER_ON_HUB}.", file=sys.stderr)
+            name = _PAPER_ON_HUB
     if is_repository(name):
         try:
             return Path(huggingface_hub.hf_hub_download(name, "model.safetensors"))

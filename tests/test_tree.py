@@ -239,3 +239,16 @@ def test_weights_from_files(tmp_path):
     ]:
         with pytest.raises(InputError, match=f"{message}.*timm/resnet18.a1_in1k, a file, or none"):
             weights.load(str(tmp_path / name))
+
+
+def test_the_papers_weights_have_two_names_and_the_hub_stands_in_for_torchvisions_host(tmp_path, monkeypatch, capsys):
+    def unreachable(*_):
+        raise InputError("Could not download")
+
+    safetensors.torch.save_file(pretrained(), tmp_path / "model.safetensors")
+    on_hub = {"timm/resnet18.tv_in1k": tmp_path}
+    monkeypatch.setattr(weights, "download", unreachable)
+    monkeypatch.setattr(weights.huggingface_hub, "hf_hub_download", lambda name, file: on_hub[name] / file)
+    assert same(weights.load(weights.PAPER), pretrained())
+    assert "the same weights come from timm/resnet18.tv_in1k" in capsys.readouterr().err
+    assert weights.short_name("timm/resnet18.tv_in1k") == weights.short_name("default") == "IMAGENET1K_V1"
