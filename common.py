@@ -1,27 +1,48 @@
-"""Benchmarks, their task streams, the one continual-learning loop, and its metrics."""
+"""All that a script declares, the one continual-learning loop, and its metrics."""
 
-import hashlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.transforms import InterpolationMode, v2
 
-from batches import Batch, Examples, Feeder, Task
+from batches import Batch, Examples, Feeder, Split, Task
 from errors import Diverged, InputError
 from hardware import Hardware, in_memory_order
-from models import Growing, Net, Shape
-from sources import Data, subset
+from models import Growing, Net
+from sources import Data
+from streams import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    PERMUTED_MNIST,
+    ROTATED_MNIST,
+    SPLIT_CIFAR100,
+    SPLIT_IMAGENET,
+    TREE_CIFAR100,
+    TREE_MNIST,
+    TREE_TINY_IMAGENET,
+    Benchmark,
+    derive_seed,
+    head_sizes,
+    make_tasks,
+    permute,
+    permuted,
+    rotate,
+    rotated,
+    split_classes,
+)
+from weights import PAPER
 
 SAVE_EVERY = 120.0  # seconds after which the end of an epoch is saved, besides the end of every task
+# The search grid of Increasing Depth.
+TREE_GRID = {"lr": (0.01, 0.001, 0.0008), "weight_decay": (1e-4, 1e-5, 1e-6), "epochs": (1, 5, 10, 20)}
 
 
 @dataclass(frozen=True)
@@ -33,112 +54,6 @@ class Training:
     momentum: float = 0.0
     weight_decay: float = 0.0
     optimizer: str = "sgd"  # or "adam"
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    """Data, how it is cut into tasks, and how the network sees it.
-
-    The scenario is "task" (a head a task), "domain" (one head) or "class" (one head over the classes seen).
-    """
-
-    datasets: tuple[str, ...]
-    classes: int  # of each set: `generated` draws as many, and parameters are counted with them when there is no data
-    stream: Callable[[Data, "Benchmark", torch.Generator], list[Task]]
-    classes_per_task: int | None = None
-    scenario: str = "task"
-    shape: Shape = (3, 32, 32)
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
-    flip: bool = False  # mirror at random in training, but for MNIST and Fashion-MNIST
-    crop: bool = False  # stream image files, with random resized crops in training and the centre crop in testing
-    start_at: int = 0  # the set that comes first; the earlier ones move to the end
-    tasks: int | None = None  # at most so many of the stream's tasks
-    train_per_class: int | None = None
-    test_per_class: int | None = None
-    holdout: bool = False  # test on a tenth of the training images, and leave the test split unread
-
-
-def split_classes(data: Data, benchmark: Benchmark, rng: torch.Generator) -> list[Task]:
-    """The classes, shuffled, in groups of `classes_per_task`. Those that do not fill a last task are left out."""
-    size, order = benchmark.classes_per_task or len(data.classes), torch.randperm(len(data.classes), generator=rng)
-    return [Task(data.train.of(group), data.test.of(group)) for group in order.split(size) if len(group) == size]
-
-
-def permute(images: Tensor, seed: int) -> Tensor:
-    order = torch.randperm(images.shape[2:].numel(), generator=torch.Generator().manual_seed(seed))
-    return images.flatten(2)[:, :, order].view_as(images)
-
-
-def permuted(data: Data, benchmark: Benchmark, rng: torch.Generator, tasks: int, keep_first: bool) -> list[Task]:
-    seeds = torch.randint(2**31, (tasks,), generator=rng).tolist()
-    transforms = [None if keep_first and t == 0 else partial(permute, seed=seed) for t, seed in enumerate(seeds)]
-    return [Task(data.train, data.test, transform) for transform in transforms]
-
-
-def rotate(images: Tensor, degrees: float) -> Tensor:
-    return torch.cat([v2.functional.rotate(part, degrees, InterpolationMode.BILINEAR) for part in images.split(4096)])
-
-
-def rotated(data: Data, benchmark: Benchmark, rng: torch.Generator, tasks: int, step: float) -> list[Task]:
-    return [Task(data.train, data.test, partial(rotate, degrees=t * step) if t else None) for t in range(tasks)]
-
-
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-SPLIT_CIFAR100 = Benchmark(("cifar100",), 100, split_classes, classes_per_task=5)
-SPLIT_IMAGENET = Benchmark(("imagenet",), 1000, split_classes, 100, shape=(3, 224, 224), flip=True, crop=True)
-PERMUTED_MNIST = Benchmark(
-    ("mnist",), 10, partial(permuted, tasks=5, keep_first=True), None, "domain", (1, 28, 28), (0.1307,), (0.3081,)
-)
-ROTATED_MNIST = replace(PERMUTED_MNIST, stream=partial(rotated, tasks=5, step=22.5))
-TREE_CIFAR100 = replace(SPLIT_CIFAR100, shape=(3, 64, 64), mean=IMAGENET_MEAN, std=IMAGENET_STD, flip=True)
-TREE_TINY_IMAGENET = replace(TREE_CIFAR100, datasets=("tiny-imagenet",), classes=200, classes_per_task=10)
-TREE_MNIST = replace(
-    TREE_CIFAR100,
-    datasets=("mnist",),
-    classes=10,
-    stream=partial(permuted, tasks=50, keep_first=False),
-    classes_per_task=None,
-    flip=False,
-)
-
-
-def derive_seed(*keys: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()[:4])
-
-
-def make_tasks(benchmark: Benchmark, sets: Sequence[Data], seed: int) -> list[Task]:
-    """The whole stream, one set after another, with labels turned into the outputs of each task's head."""
-    if benchmark.scenario not in ("task", "domain", "class"):
-        raise InputError(f'There is no scenario {benchmark.scenario!r}. Use "task", "domain" or "class".')
-    rng, first = torch.Generator().manual_seed(derive_seed(seed, "stream")), benchmark.start_at % len(sets)
-    tasks: list[Task] = []
-    for data in [*sets[first:], *sets[:first]]:
-        data = subset(data, benchmark.train_per_class, benchmark.test_per_class, benchmark.holdout)
-        for task in benchmark.stream(data, benchmark, rng):
-            classes = task.train.labels.unique()
-            if not len(task.test) or not torch.isin(task.test.labels, classes).all():
-                raise InputError(
-                    f"Task {len(tasks) + 1} needs test images, all of classes that it trains on. Add them."
-                )
-            offset = sum(earlier.classes for earlier in tasks) if benchmark.scenario == "class" else 0
-            train, test = (
-                replace(s, labels=torch.searchsorted(classes, s.labels) + offset) for s in (task.train, task.test)
-            )
-            head = len(tasks) if benchmark.scenario == "task" else 0
-            flip = benchmark.flip and data.name not in ("mnist", "fashion-mnist")
-            names = tuple(data.classes[label] for label in classes.tolist())
-            tasks.append(Task(train, test, task.transform, names, head, offset, flip))
-    if not tasks:
-        raise InputError(
-            f"{sets[0].name} has {len(sets[0].classes)} classes, too few for a task. Lower --classes-per-task."
-        )
-    return tasks
-
-
-def head_sizes(tasks: Sequence[Task]) -> list[int]:
-    heads = range(tasks[-1].head + 1)
-    return [max(task.offset + task.classes for task in tasks if task.head == head) for head in heads]
 
 
 @dataclass
@@ -379,3 +294,62 @@ def forgetting(accuracy: Sequence[Sequence[float]]) -> float:
     """How far each task but the last ends below its best earlier accuracy. One task has nothing to forget."""
     drops = [max(row[i] for row in accuracy[i:-1]) - accuracy[-1][i] for i in range(len(accuracy) - 1)]
     return fmean(drops) if drops else 0.0
+
+
+# What a script declares
+
+Value = tuple[float, float | None]  # in percent: the mean, and its spread if there is one
+Summary = dict[str, Any]  # what OUT/<name>.json holds
+
+
+class Published(NamedTuple):
+    params: float | None  # millions
+    average_accuracy: Value
+    forgetting: Value | None = None
+    learning_accuracy: Value | None = None
+    joint_accuracy: Value | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    model: Callable[..., nn.Module]
+    training: Training
+    published: Published | None = None
+    benchmark: Benchmark = SPLIT_CIFAR100
+    method: Callable[..., Method] = Method
+    weights: str | None = None  # if set, the model is given them as `pretrained`, and --weights replaces them
+    note: str = ""
+
+
+class Claim(NamedTuple):
+    """`metric` is lower in the row `lower` than in the row `higher`; or, given `within`, they are that close."""
+
+    text: str
+    metric: str
+    lower: str
+    higher: str
+    within: float | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """`script` and `doc` are the script's `__file__` and `__doc__`, so a copy of it writes files of its own name."""
+
+    script: str
+    doc: str | None
+    rows: Sequence[Row]
+    claims: Sequence[Claim] = ()
+    quick: dict[str, Any] = field(default_factory=dict)  # the flags that --preset quick stands for
+    figures: Sequence[Callable[[Summary], dict[str, Any]]] = ()
+    columns: Sequence[str] = ()  # any of "features", "joint_accuracy" and "bn_drift"
+    grid: Mapping[str, Sequence[float]] | None = None  # for --search, in place of the grids of Architecture Matters
+    search_tasks: int | None = None
+
+    @property
+    def name(self) -> str:
+        return Path(self.script).stem.removeprefix("exp_")
+
+    @property
+    def title(self) -> str:
+        return (self.doc or self.name).strip().partition("\n")[0]

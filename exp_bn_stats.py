@@ -11,9 +11,8 @@ from functools import partial
 
 import figures
 import sweep
-from common import PERMUTED_MNIST, Training
+from common import PERMUTED_MNIST, Claim, Published, Row, Table, Training
 from models import cnn, mlp
-from tables import Claim, Published, Row, Table
 
 CNN = Training(lr=0.05, batch_size=8, epochs=10)  # a constant rate; --lr-decay 0.8 gives the appendix's decay
 MLP = Training(lr=0.01, batch_size=64, epochs=5)

@@ -7,11 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 import sweep
-from common import SPLIT_CIFAR100, TREE_CIFAR100, Training
+from common import PAPER, SPLIT_CIFAR100, TREE_CIFAR100, Row, Table, Training
 from methods import EWC, FitDiscriminant, GrowAnnealed, GrowTree
 from models import Discriminant, Tree, baseline_resnet, resnet
-from tables import Row, Table
-from weights import PAPER
 
 held_out = partial(replace, holdout=True, tasks=3)
 TASK, NO_TASK = held_out(TREE_CIFAR100), held_out(TREE_CIFAR100, scenario="class")

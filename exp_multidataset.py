@@ -12,12 +12,9 @@ from functools import partial
 
 import figures
 import sweep
-from common import TREE_CIFAR100, Training
-from flags import TREE_GRID
+from common import PAPER, TREE_CIFAR100, TREE_GRID, Claim, Published, Row, Table, Training
 from methods import GrowTree, Replay
 from models import Tree, baseline_resnet
-from tables import Claim, Published, Row, Table
-from weights import PAPER
 
 THREE_SETS = replace(TREE_CIFAR100, datasets=("cifar10", "mnist", "fashion-mnist"), classes=10, classes_per_task=None)
 TREE = Training(lr=1e-4, batch_size=128, epochs=10, weight_decay=1e-6, optimizer="adam")

@@ -10,10 +10,9 @@ from functools import partial
 
 import figures
 import sweep
-from common import Benchmark, Method, Training, split_classes
+from common import Benchmark, Claim, Method, Published, Row, Table, Training, split_classes
 from methods import Replay
 from models import cnn, resnet, vit
-from tables import Claim, Published, Row, Table
 
 SPLIT_CIFAR10 = Benchmark(("cifar10",), 10, split_classes, classes_per_task=2, scenario="class")
 CNN = Training(lr=0.05, batch_size=8, epochs=5)

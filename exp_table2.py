@@ -10,9 +10,8 @@ from functools import partial
 
 import figures
 import sweep
-from common import SPLIT_IMAGENET, Training
+from common import SPLIT_IMAGENET, Claim, Published, Row, Table, Training
 from models import imagenet_cnn, imagenet_resnet, vit
-from tables import Claim, Published, Row, Table
 
 IMAGENET_CNN = Training(lr=0.1, batch_size=64, epochs=60, lr_decay=0.75, momentum=0.8)
 IMAGENET = Training(lr=0.1, batch_size=64, epochs=60, lr_decay=0.75, momentum=0.8, weight_decay=1e-4)

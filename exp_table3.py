@@ -8,9 +8,8 @@ from functools import partial
 
 import figures
 import sweep
-from common import ROTATED_MNIST, Training
+from common import ROTATED_MNIST, Claim, Published, Row, Table, Training
 from models import cnn, mlp, vit
-from tables import Claim, Published, Row, Table
 
 MLP = Training(lr=0.01, batch_size=64, epochs=5)
 CNN = Training(lr=0.05, batch_size=8, epochs=10)  # a constant rate; --lr-decay 0.8 gives the appendix's decay

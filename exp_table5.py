@@ -8,9 +8,8 @@ from functools import partial
 
 import figures
 import sweep
-from common import Training
+from common import Claim, Published, Row, Table, Training
 from models import cnn
-from tables import Claim, Published, Row, Table
 
 CNN = Training(lr=0.05, batch_size=8, epochs=10)  # a constant rate; --lr-decay 0.8 gives the appendix's decay
 

@@ -8,9 +8,8 @@ from functools import partial
 
 import figures
 import sweep
-from common import Training
+from common import Claim, Published, Row, Table, Training
 from models import vit
-from tables import Claim, Published, Row, Table
 
 VIT_512 = Training(lr=0.05, batch_size=64, epochs=10, lr_decay=0.8)
 VIT_1024 = Training(lr=0.01, batch_size=128, epochs=10, lr_decay=0.8)

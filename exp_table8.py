@@ -8,10 +8,9 @@ from functools import partial
 
 import figures
 import sweep
-from common import Training
+from common import Claim, Published, Row, Table, Training
 from methods import AGEM, EWC, Replay
 from models import cnn, resnet
-from tables import Claim, Published, Row, Table
 
 CNN = Training(lr=0.05, batch_size=8, epochs=10)  # a constant rate; --lr-decay 0.8 gives the appendix's decay
 RESNET = Training(lr=0.05, batch_size=8, epochs=10, lr_decay=0.8, momentum=0.8, weight_decay=1e-4)

@@ -8,9 +8,8 @@ from functools import partial
 
 import figures
 import sweep
-from common import PERMUTED_MNIST, Training
+from common import PERMUTED_MNIST, Claim, Published, Row, Table, Training
 from models import mlp
-from tables import Claim, Published, Row, Table
 
 MLP = Training(lr=0.01, batch_size=64, epochs=5)
 

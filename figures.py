@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 import store
-from tables import Summary
+from common import Summary
 
 Rows = list[dict[str, Any]]
 STYLE: Any = {

@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import sources
 import weights
-from common import Benchmark, Training
+from common import TREE_GRID as TREE_GRID
+from common import Benchmark, Row, Table, Training
 from errors import InputError
-from tables import Row, Table
 
 SMOKE = {"dataset": ["generated"], "weights": "none", "tasks": 2, "epochs": 1}
 SMOKE |= {"train_per_class": 1, "test_per_class": 1}
@@ -26,8 +26,6 @@ GRIDS = {
     "mnist": SGD_GRID | {"lr": (0.001, 0.01, 0.05, 0.1), "batch_size": (16, 32, 64)},
     "imagenet": SGD_GRID | {"lr": (0.005, 0.01, 0.05, 0.1), "lr_decay": (1, 0.75), "batch_size": (64, 256)},
 }
-# The grid of Increasing Depth.
-TREE_GRID = {"lr": (0.01, 0.001, 0.0008), "weight_decay": (1e-4, 1e-5, 1e-6), "epochs": (1, 5, 10, 20)}
 
 
 class Parser(argparse.ArgumentParser):
@@ -78,6 +76,8 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
     add("--threads", type=whole, metavar="N", help="for each process; default: its share of the cores")
     add("--report-only", action="store_true", help="print what is stored, with no training and no data")
     add("--rerun", action="store_true", help="train stored runs again")
+    add("--list", action="store_true", help="list every run in --out, whichever script made it")
+    add("--adopt", nargs="*", metavar="KEY", help="after a harmless edit, take up the runs of the earlier code")
     add("--search", action="store_true", help="try the paper's grid on held-out training images")
     add("--data-parallel", action="store_true", help="share each run between the processes")
     if any(row.weights for row in table.rows):
@@ -88,6 +88,8 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
 
     if flags.report_only and flags.rerun:
         parser.error("--report-only trains nothing, so leave out either it or --rerun")
+    if flags.adopt is not None and (flags.rerun or flags.search):
+        parser.error("--adopt goes with neither --rerun nor --search, so leave one out")
     if flags.classes_per_task and not any(row.benchmark.classes_per_task for row in table.rows):
         parser.error("no row here splits classes into tasks, so leave out --classes-per-task")
     flags.given = {name for name, value in vars(flags).items() if value is not None}
@@ -165,15 +167,24 @@ def settings(row: Row) -> dict[str, Any]:
     return asdict(row.training) | benchmark | {"weights": row.weights and weights.short_name(row.weights)}
 
 
+def _has_own_files(row: Row) -> bool:
+    folders = any(name not in sources.NAMES for name in row.benchmark.datasets)
+    return folders or weights.short_name(row.weights or "none").startswith("file ")
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    def show(name: str, value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return {"datasets": " + ", "shape": "×"}.get(name, ", ").join(map(str, value))
+        if value is None:
+            return "all" if name in ("tasks", "classes_per_task", "train_per_class", "test_per_class") else "none"
+        return str(value)
+
+    changed = [name for name in after if after[name] != before.get(name) and name != "classes"]
+    labels = {name: "data" if name == "datasets" else name.replace("_", " ") for name in changed}
+    return [f"{label} {show(n, after[n])} in place of {show(n, before.get(n))}" for n, label in labels.items()]
+
+
 def departures(own: Row, row: Row) -> list[str]:
     """How `row` differs from the script's own, as in "epochs 2 in place of 10"."""
-
-    def show(value: Any) -> str:
-        if isinstance(value, list | tuple):
-            return (" + " if isinstance(value, list) else "×").join(map(str, value))
-        return "all" if value is None else str(value)
-
-    before, after = settings(own), settings(row)
-    changed = [name for name in after if after[name] != before[name] and name not in ("classes", "holdout")]
-    labels = {name: "data" if name == "datasets" else name.replace("_", " ") for name in changed}
-    return [f"{label} {show(after[name])} in place of {show(before[name])}" for name, label in labels.items()]
+    return _changes(settings(own), settings(row) | {"holdout": own.benchmark.holdout})

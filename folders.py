@@ -175,8 +175,20 @@ def inspect_file(path: str, size: int | None) -> tuple[int, np.ndarray | None]:
     return content_hash(pixels.tobytes()), pixels
 
 
-def read_files(files: list[str], size: int | None, cache: Path) -> tuple[np.ndarray, np.ndarray]:
+def _inspect_files(files: list[str], size: int | None) -> tuple[np.ndarray, np.ndarray]:
+    hashes = np.empty(len(files), np.uint64)
+    pixels = np.empty((len(files), 3, size or 0, size or 0), np.uint8)
+    with ThreadPool() as pool, warnings.catch_warnings(action="ignore"):
+        results = pool.imap(partial(inspect_file, size=size), files, chunksize=64)
+        for i, (digest, image) in enumerate(tqdm(results, "Reading images", len(files), disable=None)):
+            hashes[i], pixels[i] = digest, 0 if image is None else image
+    return hashes, pixels
+
+
+def read_files(files: list[str], size: int | None, cache: Path | None) -> tuple[np.ndarray, np.ndarray]:
     """The hashes and pixels of `files`, read again only when a name, size or modification time has changed."""
+    if cache is None:
+        return _inspect_files(files, size)
     key = hashlib.sha256(f"1 {size}".encode())
     for file in files:
         status = os.stat(file)
@@ -184,12 +196,7 @@ def read_files(files: list[str], size: int | None, cache: Path) -> tuple[np.ndar
     target = cache / f"{key.hexdigest()[:20]}.npz"
     with creating(target) as temporary:
         if temporary:
-            hashes = np.empty(len(files), np.uint64)
-            pixels = np.empty((len(files), 3, size or 0, size or 0), np.uint8)
-            with ThreadPool() as pool, warnings.catch_warnings(action="ignore"):
-                results = pool.imap(partial(inspect_file, size=size), files, chunksize=64)
-                for i, (digest, image) in enumerate(tqdm(results, "Reading images", len(files), disable=None)):
-                    hashes[i], pixels[i] = digest, 0 if image is None else image
+            hashes, pixels = _inspect_files(files, size)
             with temporary.open("wb") as output:
                 np.savez(output, hashes=hashes, pixels=pixels)
             return hashes, pixels
@@ -201,7 +208,7 @@ def read_files(files: list[str], size: int | None, cache: Path) -> tuple[np.ndar
         return read_files(files, size, cache)
 
 
-def read_folder(top: Path, size: int, cache: Path, stream: bool = False) -> tuple[list[str], list[Labelled]]:
+def read_folder(top: Path, size: int, cache: Path | None, stream: bool = False) -> tuple[list[str], list[Labelled]]:
     """The class names, and one or two splits: as pixels of side `size`, or as paths if they are to be streamed."""
     listings = list_splits(top.resolve())
     classes = sorted(listings[0])

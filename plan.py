@@ -9,21 +9,23 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.flop_counter import FlopCounterMode
 
 import flags as command_line
+import keys
 import sources
 import store
 import weights
 from batches import Task
-from common import Benchmark, head_sizes, make_tasks
+from common import Benchmark, Row, Table, head_sizes, make_tasks
 from errors import InputError
 from hardware import Hardware
-from identity import fingerprint
+from keys import _Identity
 from methods import Cumulative, Joint, Memory
 from models import Growing, Shape
 from sources import Data
-from tables import Row, Table
+from streams import _reader
 
 SMOKE_PARAMETERS, SMOKE_FLOPS = 25e6, 25e9  # a larger network is not trained under --preset smoke
 
@@ -33,6 +35,11 @@ class Size(NamedTuple):
     trained: int  # parameters that one step changes
     features: int | None  # the width before the classifier
     flops: int  # of one image, forward and backward
+
+
+class _Network(NamedTuple):
+    size: Size
+    batch_norm: bool  # it normalises by the batch in training
 
 
 @dataclass
@@ -47,6 +54,10 @@ class Entry:
     keys: dict[str, str]  # of its "runs", and of its "joint_runs" if the table has that column
     skipped: str = ""
     records: dict[str, list[store.Record]] = field(default_factory=dict)
+    identities: dict[str, _Identity] = field(default_factory=dict)  # by kind, as `keys`
+    digest: str | None = None  # of its data and weights, once they are read
+    shared: bool = False  # its runs are data-parallel
+    earlier: list[str] = field(default_factory=list)  # what the folder holds in place of its runs
 
     @property
     def every_record(self) -> list[store.Record]:
@@ -54,11 +65,19 @@ class Entry:
 
     @property
     def size(self) -> Size:
+        return self._network.size
+
+    @property
+    def _network(self) -> _Network:
         classes = tuple(task.classes for task in self.tasks)
         try:
-            return measure(self.row.model, self.row.benchmark.shape, tuple(head_sizes(self.tasks)), classes)
+            return _inspect(self.row.model, self.row.benchmark.shape, tuple(head_sizes(self.tasks)), classes)
         except InputError as error:
             raise InputError(f'The network of "{self.row.name}" {error}') from None
+
+    def _experiment(self, processes: int) -> int:
+        """BN sees only one process's part of a batch, so with BN each number of processes is another experiment."""
+        return processes if processes > 1 and self._network.batch_norm else 1
 
 
 @dataclass
@@ -70,6 +89,18 @@ class Job:
     size: Size
     cost: float
     notes: list[str]
+    identity: _Identity = field(default_factory=_Identity)
+    processes: int | None = None  # that share the run, if their number changes the experiment
+    earlier_reads: dict[str, str] = field(default_factory=dict)  # from before it was resumed
+
+    def _names(self) -> list[str]:
+        """What its record or checkpoint may be called."""
+        return [f"{key}-{self.id.partition('-')[2]}" for key in self.identity.accepted] or [self.id]
+
+    def _fits(self, about: store.Record, key: str) -> bool:
+        """Whether a record or checkpoint of such a name is this run."""
+        same_processes = self.processes is None or about.get("processes", self.processes) == self.processes
+        return same_processes and self.identity.fits(about, key)
 
     @property
     def label(self) -> str:
@@ -84,8 +115,14 @@ def outline(benchmark: Benchmark) -> list[Task]:
     return make_tasks(replace(benchmark, holdout=False), sets, seed=0)
 
 
-@cache
 def measure(model: Callable[..., nn.Module], shape: Shape, heads: tuple[int, ...], classes: tuple[int, ...]) -> Size:
+    return _inspect(model, shape, heads, classes).size
+
+
+@cache
+def _inspect(
+    model: Callable[..., nn.Module], shape: Shape, heads: tuple[int, ...], classes: tuple[int, ...]
+) -> _Network:
     """Build the network and take one step's gradient on the meta device, or on the CPU if it needs real values."""
     for device in ("meta", "cpu"):
         try:
@@ -99,7 +136,8 @@ def measure(model: Callable[..., nn.Module], shape: Shape, heads: tuple[int, ...
                         logits.sum().backward()
             trained = sum(p.numel() for p in net.parameters() if p.grad is not None)
             params = sum(p.numel() for p in net.parameters())
-            return Size(params, trained, getattr(net, "features", None), counter.get_total_flops() // 2)
+            size = Size(params, trained, getattr(net, "features", None), counter.get_total_flops() // 2)
+            return _Network(size, any(isinstance(m, _BatchNorm) and m.training for m in net.train().modules()))
         except (RuntimeError, ValueError, AssertionError) as error:
             cause = str(error).partition("\n")[0]
     raise InputError(f"does not take {'×'.join(map(str, shape))} images ({cause}). Change the model or --image-size.")
@@ -116,7 +154,7 @@ def cost_of(row: Row, size: Size, tasks: Sequence[Task]) -> float:
 
 def key_of(row: Row) -> str:
     """The row's part of a run's identity. Its name is left out, so tables share runs."""
-    return fingerprint([command_line.settings(row), row.model, row.method, row.benchmark.stream])
+    return keys._identifier()(row).key
 
 
 def variants(table: Table, row: Row) -> dict[str, Row]:
@@ -126,7 +164,7 @@ def variants(table: Table, row: Row) -> dict[str, Row]:
 
 def entries(table: Table, flags: argparse.Namespace) -> list[Entry]:
     """The rows that the flags ask for, and the keys of their runs. Needs no data."""
-    found = []
+    found, identify = [], keys._identifier()
     for own in command_line.select(table.rows, flags.rows):
         row, paper_tasks = command_line.override(own, flags), len(outline(own.benchmark))
         if all(name in sources.NAMES for name in row.benchmark.datasets):
@@ -137,8 +175,11 @@ def entries(table: Table, flags: argparse.Namespace) -> list[Entry]:
             tasks = outline(replace(row.benchmark, classes_per_task=own.benchmark.classes_per_task))
         departures = command_line.departures(own, row)
         for each in command_line.candidates(table, own, row, flags) if flags.search else [row]:
-            keys = {kind: key_of(variant) for kind, variant in variants(table, each).items()}
-            found.append(Entry(own, each, tasks, departures, paper_tasks, keys))
+            identities = {kind: identify(variant) for kind, variant in variants(table, each).items()}
+            own_keys = {kind: identity.key for kind, identity in identities.items()}
+            entry = Entry(own, each, tasks, departures, paper_tasks, own_keys, identities=identities)
+            entry.shared = flags.data_parallel
+            found.append(entry)
     return found
 
 
@@ -156,21 +197,12 @@ load_weights = cache(weights.load)
 
 def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware: Hardware) -> list[Job]:
     """Read the data and the weights, check every stream, and list each distinct run once, the cheapest first."""
-    read, generate = cache(sources.read), cache(sources.generated)
+    sets_of = _reader(flags.data_dir, flags.out / "cache" if store._writable(flags.out) else None, hardware.device)
     digest_weights = cache(lambda name: weights.digest(load_weights(name)) if name else "")
 
     @cache
     def stream(benchmark: Benchmark, seed: int) -> tuple[list[Data], list[Task]]:
-        sets = []
-        for place, name in enumerate(benchmark.datasets):
-            if name == "generated":
-                counts = max(2, benchmark.train_per_class or 200), benchmark.test_per_class or 50
-                sets.append(generate(benchmark.classes, *counts, place, hardware.device))
-            elif name in sources.NAMES or Path(name).is_dir():
-                form = (0, False) if name in sources.ONE_FORM else (benchmark.shape[1], benchmark.crop)
-                sets.append(read(name, flags.data_dir, flags.out / "cache", *form, hardware.device))
-            else:
-                raise InputError(f"{name} is neither a folder nor one of {', '.join(sources.NAMES)}. Check --dataset.")
+        sets = sets_of(benchmark)
         tasks = make_tasks(benchmark, sets, seed)
         if "tasks" in flags.given and flags.tasks > len(tasks):
             remedy = "--tasks or --classes-per-task" if benchmark.classes_per_task else "--tasks"
@@ -192,20 +224,35 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
             if flags.preset == "smoke" and (entry.size.trained > SMOKE_PARAMETERS or entry.size.flops > SMOKE_FLOPS):
                 entry.skipped = "Too large for --preset smoke: checked on the meta device only."
                 break
-            digest = fingerprint([[data.digest for data in sets], weights_digest])[:8]
+            entry.digest = keys._short([[data.digest for data in sets], weights_digest])[:8]
             notes = data_notes(entry.row.benchmark, sets, tasks, seed)
+            processes = hardware.processes if entry._network.batch_norm else None
             for kind, row in variants(table, entry.row).items():
-                name = store.run_id(entry.keys[kind], seed, hardware.precision, digest)
-                found.setdefault(name, Job(name, row, seed, sets, entry.size, cost_of(row, entry.size, tasks), notes))
+                name = store.run_id(entry.keys[kind], seed, hardware.precision, entry.digest)
+                cost = cost_of(row, entry.size, tasks)
+                job = Job(name, row, seed, sets, entry.size, cost, notes, entry.identities[kind], processes)
+                found.setdefault(name, job)
     return sorted(found.values(), key=lambda job: job.cost)
 
 
 def collect(planned: list[Entry], paths: Sequence[Path]) -> None:
-    """Give each entry the newest record of each seed among `paths`."""
-    by_key: dict[str, dict[int, store.Record]] = {}
-    wanted = {key for entry in planned for key in entry.keys.values()}
-    records = [(path, store.read_record(path)) for path in paths if store.key_in(path) in wanted]
-    for path, record in sorted(((p, r) for p, r in records if r), key=lambda pair: pair[1]["finished"]):
-        by_key.setdefault(store.key_in(path), {})[record["seed"]] = record | {"id": path.stem}
+    """Give each entry the newest record of each seed among `paths`, all of one experiment on the same data."""
+    by_key: dict[str, list[store.Record]] = {}
+    wanted = {key for entry in planned for identity in entry.identities.values() for key in identity.accepted}
+    for path in paths:
+        if store.key_in(path) in wanted and (record := store.read_record(path)):
+            by_key.setdefault(store.key_in(path), []).append(record | {"id": path.stem})
     for entry in planned:
-        entry.records = {kind: [r for _, r in sorted(by_key.get(key, {}).items())] for kind, key in entry.keys.items()}
+        found = [
+            (kind, record, (store._digest_in(record["id"]), entry._experiment(record["processes"])))
+            for kind, identity in entry.identities.items()
+            for key in identity.accepted
+            for record in by_key.get(key, [])
+            if identity.fits(record, key)
+            and entry.digest in (None, store._digest_in(record["id"]))
+            and (entry.shared or entry._experiment(record["processes"]) == 1)
+        ]
+        found.sort(key=lambda item: item[1]["finished"])
+        for kind in entry.identities:
+            newest = {r["seed"]: r for k, r, experiment in found if k == kind and experiment == found[-1][2]}
+            entry.records[kind] = [record for _, record in sorted(newest.items())]

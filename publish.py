@@ -18,8 +18,8 @@ import flags
 import plan
 import report
 import store
+from common import Summary, Table
 from plan import Entry
-from tables import Summary, Table
 
 ROOT = Path(__file__).parent
 DOCS = ROOT / "docs"

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,13 +15,14 @@ import numpy as np
 from tabulate import tabulate
 
 import figures
+import history
 import store
 import verdicts
-from common import average_accuracy, forgetting, learning_accuracy
+from common import Claim, Summary, Table, average_accuracy, forgetting, learning_accuracy
 from flags import settings
 from plan import Entry
-from tables import Claim, Summary, Table
 
+_FORMAT = 1
 LABELS = {
     "average_accuracy": "Average accuracy",
     "forgetting": "Forgetting",
@@ -63,14 +65,17 @@ def mean_and_spread(values: Sequence[float]) -> dict[str, float | None]:
 
 
 def notes_on(entry: Entry, records: list[store.Record]) -> list[str]:
-    notes = [entry.own.note, entry.skipped]
+    notes = [entry.own.note, entry.skipped, *([] if records else entry.earlier)]
     if entry.row.benchmark.holdout:
         notes.append("Tested on held-out training images.")
     if entry.row.weights:
         notes.append(f"Pretrained weights: {settings(entry.row)['weights']}.")
     if entry.own.published and verdicts.impossible(entry.own.published, entry.paper_tasks):
         notes.append("No run can match all three published numbers: the forgetting is less than the other two force.")
+    for kind, found in entry.records.items() if records else []:
+        notes += [entry.identities[kind].adoption(record, record["id"]) for record in found]
     for record in records:
+        notes += record.get("remarks", [])
         notes.append(f"Mixed precision: {record['precision']}." if record["precision"] != "fp32" else "")
         notes.append(f"Data-parallel over {record['processes']} processes." if record["processes"] > 1 else "")
         notes.append(f"Seed {record['seed']} failed: {record['cause']}." if record["status"] != "done" else "")
@@ -79,13 +84,16 @@ def notes_on(entry: Entry, records: list[store.Record]) -> list[str]:
 
 def summarise_row(entry: Entry, metrics: Sequence[str]) -> dict[str, Any]:
     records, published = entry.every_record, entry.own.published
-    hidden = ("format", "row", "settings", "status", "params", "data_notes")
+    hidden = ("format", "row", "settings", "status", "params", "data_notes", "identity", "remarks")
+    departures = [*entry.departures, *(note for record in records for note in record["data_notes"])]
+    if records and (processes := entry._experiment(records[0]["processes"])) > 1:
+        departures.append(f"each of {processes} processes has BN statistics of its own")
     row: dict[str, Any] = {
         "name": entry.row.name,
         "params": records[0]["params"] if records else entry.size.params,
         "features": entry.size.features,
         "settings": settings(entry.row),
-        "departures": list(dict.fromkeys([*entry.departures, *(note for r in records for note in r["data_notes"])])),
+        "departures": list(dict.fromkeys(departures)),
         "notes": notes_on(entry, records),
         "failed": [{"seed": r["seed"], "cause": r["cause"]} for r in records if r["status"] != "done"],
         "published": None,
@@ -131,7 +139,7 @@ def summarise(table: Table, planned: Sequence[Entry]) -> Summary:
     claims = [
         summarise_claim(claim, rows, entries) for claim in table.claims if {claim.lower, claim.higher} <= set(rows)
     ]
-    about = {"format": store.FORMAT, "name": table.name, "title": table.title, "metrics": metrics}
+    about = {"format": _FORMAT, "name": table.name, "title": table.title, "metrics": metrics}
     return about | {"columns": list(table.columns), "rows": list(rows.values()), "claims": claims}
 
 
@@ -150,7 +158,7 @@ def summarise_search(table: Table, planned: Sequence[Entry]) -> Summary:
         row["chosen"] = max(done, key=lambda candidate: candidate["average_accuracy"]["mean"], default=None)
         row["failed"] = [] if done else row["paper"]["failed"]  # that some rates diverge is what a search finds out
     title = f"Search on held-out training images. {table.title}"
-    return {"format": store.FORMAT, "name": f"{table.name}-search", "title": title, "rows": list(rows.values())}
+    return {"format": _FORMAT, "name": f"{table.name}-search", "title": title, "rows": list(rows.values())}
 
 
 def show(value: dict[str, float | None] | None, published: bool = False) -> str:
@@ -264,9 +272,44 @@ def as_csv(headers: list[str], cells: Sequence[Sequence[Any]]) -> str:
     return text.getvalue()
 
 
-def write(table: Table, planned: Sequence[Entry], out: Path, search: bool, with_figures: bool) -> tuple[str, bool]:
-    """Write every output. Returns the text for the terminal, and whether a run has failed."""
+def _listing(groups: Sequence[list[store.Record]]) -> str:
+    """A line for each group of runs that differ only in their seed."""
+    cells = []
+    for group in groups:
+        record, done = group[-1], [run for run in group if run["status"] == "done"]
+        seeds = [str(r["seed"]) if r["status"] == "done" else f"{r['seed']} ({r['status']})" for r in group]
+        results = [show(mean_and_spread([of(r["accuracy"]) for r in done])) for of in (average_accuracy, forgetting)]
+        date = max(run["finished"] for run in group)[:10]
+        what = textwrap.fill(printable(", ".join(history._off_default(record))), 60)
+        cells.append([printable(record["row"]), what, ", ".join(seeds), *results, date, record["key"]])
+    headers = ["Row", "Settings off the default", "Seeds", "Average accuracy", "Forgetting", "Date", "Key"]
+    return tabulate(sorted(cells), headers, disable_numparse=True) if cells else "There are no runs here. Check --out."
+
+
+def _file_name(summary: Summary, out: Path, purpose: str) -> str:
+    """The table's own name, unless a smoke run or a mere report would replace a report that shows other runs."""
+    try:
+        old = json.loads((out / f"{summary['name']}.json").read_bytes())
+        runs = [run["id"] for row in old["rows"] for run in row.get("runs", [])]
+        shown = set(old.get("records", runs))
+        smoke = old.get("smoke", all(row.get("settings", {}).get("train_per_class") == 1 for row in old["rows"]))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return summary["name"]
+    if purpose == "training" or smoke or shown <= set(summary["records"]):
+        return summary["name"]
+    return f"{summary['name']}-{purpose}"
+
+
+def write(
+    table: Table, planned: Sequence[Entry], out: Path, search: bool, with_figures: bool, purpose: str = "training"
+) -> tuple[str, bool]:
+    """Write every output. Returns the text for the terminal, and whether a run has failed.
+
+    `purpose` is "training", "smoke" or "report".
+    """
     summary = summarise_search(table, planned) if search else summarise(table, planned)
+    summary |= {"smoke": purpose == "smoke", "records": [r["id"] for entry in planned for r in entry.every_record]}
+    name = _file_name(summary, out, purpose)
     shown = search_sheet(summary) if search else sheet(summary)
     texts = {
         "json": json.dumps(summary),
@@ -275,9 +318,14 @@ def write(table: Table, planned: Sequence[Entry], out: Path, search: bool, with_
     }
     with_notes = [[*c[:-1], " ".join(row_notes(row))] for c, row in zip(shown.cells, summary["rows"], strict=True)]
     texts["csv"] = (as_csv(shown.headers, with_notes) if search else as_csv(*number_sheet(summary))).removesuffix("\n")
-    for suffix, text in texts.items():
-        store.write(out / f"{summary['name']}.{suffix}", f"{text}\n".encode(errors="replace"), durable=False)
-    drawn = figures.write(table.figures, summary, out) if with_figures and not search else []
-    wrote = f"Wrote {out / summary['name']}.json, .md, .csv and .tex" + "".join(f", {name}" for name in drawn) + "."
+    if store._writable(out):
+        for suffix, text in texts.items():
+            store.write(out / f"{name}.{suffix}", f"{text}\n".encode(errors="replace"), durable=False)
+        drawn = figures.write(table.figures, summary | {"name": name}, out) if with_figures and not search else []
+        wrote = f"Wrote {', '.join([f'{out / name}.json, .md, .csv and .tex', *drawn])}."
+        if name != summary["name"]:
+            wrote += f" {out / summary['name']}.* show other runs, and stay as they are."
+    else:
+        wrote = f"{out} is read-only, so no file was written."
     text = "\n".join(["", tabulated(shown, "simple", printable), "", *map(printable, [*shown.lines, wrote])])
     return text, any(row["failed"] for row in summary["rows"])

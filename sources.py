@@ -113,7 +113,7 @@ def find_imagenet(root: Path) -> Path:
     )
 
 
-def read(name: str, root: Path, cache: Path, size: int, stream: bool, device: torch.device) -> Data:
+def read(name: str, root: Path, cache: Path | None, size: int, stream: bool, device: torch.device) -> Data:
     """A set of `COMPLETE` from under `root`, or the folder `name`. `ONE_FORM` ignores `size` and `stream`."""
     classes = [str(label) for label in range(100 if name == "cifar100" else 10)]
     if name in readers.IDX:

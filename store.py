@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 OWN_FILE_BYTES = 1 << 18  # a tensor of this size gets a file to itself
 RECORD_FIELDS = {"seed": int, "status": str, "finished": str, "precision": str, "params": int, "processes": int}
 RECORD_FIELDS |= {"data_notes": list}
@@ -33,6 +33,19 @@ def run_id(key: str, seed: int | str, precision: str, digest: str) -> str:
 
 def key_in(path: Path) -> str:
     return path.name.partition("-")[0]
+
+
+def _digest_in(name: str) -> str:
+    """The part of a run's name that stands for its data and weights."""
+    return name.rpartition("-")[2].partition("~")[0]
+
+
+def _writable(out: Path) -> bool:
+    try:
+        make_folders(out)
+    except InputError:
+        return False
+    return True
 
 
 def make_folders(out: Path) -> None:
@@ -61,7 +74,7 @@ def write(path: Path, content: bytes, durable: bool = True) -> None:
 def check_format(version: object, path: Path, newest: int = FORMAT) -> None:
     if isinstance(version, int) and version > newest:
         raise InputError(f"{path} has format {version}, and this version reads {newest}. Update the code.")
-    if version != newest:
+    if version not in range(1, newest + 1):
         raise ValueError("it has no format version")
 
 
@@ -116,10 +129,14 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def save_checkpoint(folder: Path, state: dict[str, Any]) -> None:
-    """Files are named by their content: what has not changed, such as a frozen node, is not written again."""
+def save_checkpoint(folder: Path, state: dict[str, Any], about: Record | None = None) -> None:
+    """Files are named by their content: what has not changed, such as a frozen node, is not written again.
+
+    `about` says which run this is, in the fields of a record.
+    """
     folder.mkdir(exist_ok=True)
     files = set()
+    stand_ins: dict[object, Any] = {}  # a tensor that the state holds twice is copied and hashed once
 
     def keep(value: Any) -> str:
         buffer = io.BytesIO()
@@ -135,11 +152,13 @@ def save_checkpoint(folder: Path, state: dict[str, Any]) -> None:
                 raise InputError(
                     f"A method's state holds a {type(value).__name__}. Keep tensors, numbers and text there."
                 )
-            return value
-        value = value.detach().to("cpu", copy=True)  # a view would drag its whole storage along
-        return f"file:{keep(value)}" if value.nbytes >= OWN_FILE_BYTES else value
+            return f"text:{value}" if isinstance(value, str) and value.startswith(("file:", "text:")) else value
+        if (place := (value.data_ptr(), value.shape, value.stride(), value.dtype)) not in stand_ins:
+            value = value.detach().to("cpu", copy=True)  # a view would drag its whole storage along
+            stand_ins[place] = f"file:{keep(value)}" if value.nbytes >= OWN_FILE_BYTES else value
+        return stand_ins[place]
 
-    index = {"format": FORMAT, "state": keep(map_leaves(stand_in, state))}
+    index = {"format": FORMAT, "state": keep(map_leaves(stand_in, state)), "about": about or {}}
     write(folder / "index.json", json.dumps(index).encode())
     for path in folder.iterdir():
         if path.name not in {*files, "index.json"}:
@@ -155,19 +174,34 @@ def load_checkpoint(folder: Path, device: torch.device) -> dict[str, Any] | None
             raise ValueError(f"{name[:8]}… has changed")
         return torch.load(io.BytesIO(content), device, weights_only=True)
 
+    def real(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if value.startswith("file:"):
+            return fetch(value[5:])
+        return value.removeprefix("text:") if index["format"] > 1 else value
+
     if not (folder / "index.json").exists():
         return None
     try:
         index = json.loads((folder / "index.json").read_bytes())
         check_format(index["format"], folder)
-        return map_leaves(
-            lambda v: fetch(v[5:]) if isinstance(v, str) and v[:5] == "file:" else v, fetch(index["state"])
-        )
+        return map_leaves(real, fetch(index["state"]))
     except InputError:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError, pickle.UnpicklingError) as error:
         set_aside(folder, error)
         return None
+
+
+def _read_about(folder: Path) -> Record | None:
+    """What a checkpoint says of its run, which in format 1 is nothing. None if there is no checkpoint."""
+    try:
+        return dict(json.loads((folder / "index.json").read_bytes())["about"])
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):  # loading it tells of any damage
+        return {}
 
 
 def drop_checkpoint(folder: Path) -> None:

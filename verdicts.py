@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from tables import Published
+from common import Published
 
 CLOSE = 2.0  # points within which a row matches
 ONE_SEED_SPREADS, ONE_SEED_POINTS = 4, 3.0  # one seed decides only beyond both

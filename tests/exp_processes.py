@@ -5,15 +5,14 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from helpers import ROWS
+from helpers import ROWS, watch_tasks
 
-import common
 import sweep
-from tables import Table
+from common import Table
 
 
-def note_and_maybe_hold(run, stage, resumed, make=common.make_optimizer):
-    name = f"{bool(list(run.net.buffers()))}-{run.seed}-{stage}"
+def note_and_maybe_hold(run):
+    name = f"{bool(list(run.net.buffers()))}-{run.seed}-{run.t}"
     with open("started", "a") as file:
         print(name, file=file)
     if name == "True-1-1" and "HOLD" in os.environ and not Path("held").exists():
@@ -21,11 +20,10 @@ def note_and_maybe_hold(run, stage, resumed, make=common.make_optimizer):
         Path("pid").rename("held")
         while not Path("release").exists():
             time.sleep(0.1)
-    make(run, stage, resumed)
 
 
 TABLE = Table(__file__, __doc__, [replace(row, benchmark=replace(row.benchmark, flip=True)) for row in ROWS])
 
 if __name__ == "__main__":
-    common.make_optimizer = note_and_maybe_hold
+    sweep.train = watch_tasks(note_and_maybe_hold)
     sweep.main(TABLE)

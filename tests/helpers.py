@@ -1,20 +1,23 @@
 """Small runs and tables that several test files share."""
 
+import itertools
 import json
 import os
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
+import common
 import models
 import sources
 import sweep
-from common import Benchmark, Method, Training, make_run, split_classes
+from common import Benchmark, Claim, Method, Row, Table, Training, make_run, split_classes
 from hardware import Hardware
-from tables import Claim, Row, Table
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}", "CUDA_VISIBLE_DEVICES": ""}
@@ -66,7 +69,8 @@ def run(out, *flags, of=None):
     of = of or table()
     seeds = [] if "--seeds" in flags else ["--seeds", "0"]
     status = sweep.run_table(of, ["--out", str(out), "--threads", "1", *seeds, *map(str, flags)])
-    return status, json.loads((out / f"{of.name}{'-search' * ('--search' in flags)}.json").read_text())
+    newest = max(out.glob(f"{of.name}*.json"), key=lambda path: path.stat().st_mtime_ns)
+    return status, json.loads(newest.read_text())
 
 
 def records(out):
@@ -76,3 +80,30 @@ def records(out):
 def results(out):
     """What must not depend on how the runs were spread over processes."""
     return {name: (record["accuracy"], record.get("batch_norm")) for name, record in records(out).items()}
+
+
+def watch_tasks(started):
+    """A stand-in for `sweep.train` that calls `started` with the run at each task's first step, and changes no key."""
+
+    def train(method, saved, save, progress, *more):
+        seen = set()
+
+        def step(fraction):
+            if method.run.t not in seen:
+                seen.add(method.run.t)
+                started(method.run)
+            progress(fraction)
+
+        return common.train(method, saved, save, step, *more)
+
+    return train
+
+
+def shades(root):
+    """A folder of four classes with the same pixels on every machine."""
+    for split, count in (("train", 6), ("test", 4)):
+        for label, number in itertools.product(range(4), range(count)):
+            (root / split / f"c{label}").mkdir(parents=True, exist_ok=True)
+            pixels = (np.arange(48) * (label + 1) * 37 + number * 11 + count) % 256
+            Image.fromarray(pixels.astype(np.uint8).reshape(4, 4, 3)).save(root / split / f"c{label}/{number}.png")
+    return root

@@ -11,7 +11,7 @@ from helpers import ROWS, run, table
 import figures
 import report
 import verdicts
-from tables import Claim, Published
+from common import Claim, Published
 
 PAPER = Published(0.3, (62.2, 1.35), (12.6, 1.14), (74.1, 7.72))
 

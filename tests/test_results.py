@@ -20,12 +20,15 @@ def test_the_results_page_is_what_the_records_give(tmp_path):
 
 def test_the_pages_commands_name_its_records_and_no_others():
     page, named = (ROOT / "docs/results.md").read_text(encoding="utf-8"), set()
+    records = {path.stem.rpartition("-")[0]: store.read_record(path) for path in (ROOT / "docs/records").iterdir()}
     for precision, script, words in re.findall(r"^accelerate launch (?:\S+ (\w+) )?(exp_\w+)\.py (.*)", page, re.M):
         table = importlib.import_module(script).TABLE
         given = flags.parse(table, shlex.split(words))
         for entry in plan.entries(table, given):
-            named |= {f"{entry.keys['runs']}-seed{seed}-{precision or 'fp32'}" for seed in given.seeds}
-    records = {path.stem.rpartition("-")[0]: store.read_record(path) for path in (ROOT / "docs/records").iterdir()}
+            for seed in given.seeds:
+                names = {f"{key}-seed{seed}-{precision or 'fp32'}" for key in entry.identities["runs"].accepted}
+                assert names & records.keys()
+                named |= names & records.keys()
     joint = {name for name, record in records.items() if len(record.get("accuracy", [])) == 1}
     assert named == records.keys() - joint
 

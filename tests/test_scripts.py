@@ -137,10 +137,17 @@ def test_the_wheel_runs_outside_the_checkout_and_writes_nothing_into_itself(tmp_
         *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE")),
     ]:
         shutil.copy(path, source)
+    shutil.copytree(ROOT / "key_history", source / "key_history")
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--quiet"]
     subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, source], check=True)
+    for package in ("tables", "progress"):  # as PyPI's, which come before our modules of those names
+        (site / package).mkdir()
+        (site / package / "__init__.py").write_text("raise ImportError")
     installed = sorted(site.rglob("*"))
-    assert {path.name for path in site.glob("*.py")} == {path.name for path in ROOT.glob("*.py")} - {"publish.py"}
+    assert {path.name for path in site.glob("*.py")} == {path.name for path in ROOT.glob("*.py")} - {
+        "publish.py",
+        "same.py",
+    }
     command = [
         sys.executable,
         "-m",
@@ -155,3 +162,14 @@ def test_the_wheel_runs_outside_the_checkout_and_writes_nothing_into_itself(tmp_
     subprocess.run(command, cwd=elsewhere, env=ENVIRONMENT | {"PYTHONPATH": str(site)}, check=True)
     assert json.loads((elsewhere / "runs/table1.json").read_text())["rows"][0]["params"] == 298_148
     assert sorted(site.rglob("*")) == installed
+    table = importlib.import_module("exp_table1").TABLE
+    [entry] = sweep.plan.entries(table, sweep.command_line.parse(table, command[-4:]))
+    assert [name[:16] for name in records(elsewhere / "runs")] == [entry.keys["runs"]]
+    assert (site / "key_history/release-0.1.json.xz").exists()
+
+
+def test_scripts_and_the_manual_import_by_the_front_door():
+    ours = {path.stem for path in ROOT.glob("*.py")}
+    for path in [*ROOT.glob("exp_*.py"), *ROOT.glob("docs/*.md")]:
+        imported = set(re.findall(r"^(?:from|import) (\w+)", path.read_text(encoding="utf-8"), re.M)) & ours
+        assert imported <= {"common", "models", "methods", "figures", "sweep", "trees"}, path.name

@@ -5,12 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import ROWS, SGD, records, results, run, small_net, table
+from helpers import ROWS, SGD, records, results, run, small_net, table, watch_tasks
 
 import common
 import flags
+import meter
 import models
-import progress
 import store
 import sweep
 from errors import InputError
@@ -19,8 +19,8 @@ from errors import InputError
 @pytest.fixture
 def tasks_trained(monkeypatch):
     """A list that gains the number of each task whose training starts."""
-    started, make = [], common.make_optimizer
-    monkeypatch.setattr(common, "make_optimizer", lambda run, *more: (started.append(run.t), make(run, *more)))
+    started = []
+    monkeypatch.setattr(sweep, "train", watch_tasks(lambda run: started.append(run.t)))
     return started
 
 
@@ -79,13 +79,16 @@ def test_ctrl_c_says_how_to_go_on_and_the_same_command_does(tmp_path, monkeypatc
     assert results(tmp_path / "a") == results(tmp_path / "b")
 
 
-def test_rerun_keeps_the_old_record_until_it_has_a_new_one(tmp_path, monkeypatch, tasks_trained):
+@pytest.mark.parametrize("again", [[], ["--rerun"]])
+def test_a_stopped_rerun_goes_on_and_keeps_the_old_record_until_then(again, tmp_path, monkeypatch, tasks_trained):
     run(tmp_path, "--rows", "plain")
     before, values = records(tmp_path), results(tmp_path)
     interrupt_after_a_task(tmp_path, monkeypatch, "--rerun")
     assert records(tmp_path) == before
-    run(tmp_path, "--rows", "plain")
+    run(tmp_path, "--rows", "plain", *again)
     assert tasks_trained == [0, 1, 2] * 2 and records(tmp_path) != before and results(tmp_path) == values
+    run(tmp_path, "--rows", "plain", "--rerun")
+    assert tasks_trained == [0, 1, 2] * 3
 
 
 @pytest.mark.parametrize("pattern", ["*.pt", "index.json"])
@@ -118,23 +121,22 @@ def test_a_damaged_record_is_set_aside(damage, tmp_path, capsys):
 def test_a_newer_record_is_left_alone(tmp_path):
     run(tmp_path, "--rows", "plain")
     [(name, record)] = records(tmp_path).items()
-    (tmp_path / "records" / name).write_text(json.dumps(record | {"format": 2}))
-    with pytest.raises(InputError, match=r"format 2.*Update"):
+    (tmp_path / "records" / name).write_text(json.dumps(record | {"format": 3}))
+    with pytest.raises(InputError, match=r"format 3.*Update"):
         run(tmp_path, "--rows", "plain")
-    assert records(tmp_path)[name]["format"] == 2
+    assert records(tmp_path)[name]["format"] == 3
 
 
 def test_failed_runs_are_recorded_and_the_others_go_on(tmp_path, monkeypatch, tasks_trained):
     wild = replace(ROWS[0], name="wild", model=partial(models.mlp, width=8), training=replace(SGD, lr=1e30))
-    mixed, evaluate = table([wild, *ROWS]), common.evaluate
+    mixed = table([wild, *ROWS])
 
-    def greedy(method, task):
-        if method.run.t == 1 and "batch_norm" in method.run.log:
+    def greedy(run):
+        if run.t == 1 and "batch_norm" in run.log:
             torch.empty(2**60, dtype=torch.uint8)
-        return evaluate(method, task)
 
     with monkeypatch.context() as patch:
-        patch.setattr(common, "evaluate", greedy)
+        patch.setattr(sweep, "train", watch_tasks(greedy))
         status, summary = run(tmp_path, of=mixed)
     causes = [[failure["cause"][:13] for failure in row["failed"]] for row in summary["rows"]]
     assert status == 1 and causes == [["diverged in e"], [], ["out of memory"]] and len(summary["rows"][1]["runs"]) == 1
@@ -212,16 +214,16 @@ def test_cheap_runs_go_first(tmp_path):
 
 @pytest.mark.parametrize("before", [0, 0.3], ids=["fresh", "resumed from an earlier checkpoint"])
 def test_a_slow_start_is_not_taken_for_slow_training(before):
-    estimate = progress.estimator([1000 * progress.ASSUMED_FLOPS], [before])
+    estimate = meter.estimator([1000 * meter.ASSUMED_FLOPS], [before])
     assert estimate([before], 300) == pytest.approx((1000 * (1 - before), 0))
     assert estimate([0.25], 301) == (750, 0)
     assert estimate([0.5], 311) == (20, 10)
 
 
 def test_the_time_left_and_the_warning_of_days(tmp_path, monkeypatch, capsys):
-    assert progress.time_left([100, 900], before=[0.25, 0], now=[0.75, 0], elapsed=10) == 185
-    monkeypatch.setattr(progress, "SETTLED_AFTER", -1)
-    job = sweep.Job("id", ROWS[0], 0, [], None, 3 * progress.DAY * progress.ASSUMED_FLOPS, [])
-    with progress.showing([job], tmp_path, pending=lambda job: True, finished=str):
+    assert meter.time_left([100, 900], before=[0.25, 0], now=[0.75, 0], elapsed=10) == 185
+    monkeypatch.setattr(meter, "SETTLED_AFTER", -1)
+    job = sweep.Job("id", ROWS[0], 0, [], None, 3 * meter.DAY * meter.ASSUMED_FLOPS, [])
+    with meter.showing([job], tmp_path, pending=lambda job: True, finished=str):
         pass
     assert "about 3 days. --preset quick takes minutes, and --rows" in capsys.readouterr().out

@@ -1,0 +1,150 @@
+"""For maintainers: keep every stored run after a harmless change to the shared code.
+
+python same.py COMMIT "why no result can change"
+
+It trains a few steps of every kind of shipped row with COMMIT and with the files as they are. If the weights agree, it
+adds each changed definition to key_history/same.txt. So few steps miss what acts late, such as clipping or a larger
+memory, which is why it also wants your reason. A change that can alter a result must get new runs instead.
+"""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+import batches
+import common
+import identity
+import keys
+import methods
+import models
+import plan
+import sources
+
+ROOT = Path(__file__).parent
+ROUNDING = 1e-3  # of the distance that the weights move
+
+
+class Naming(identity._Walk):
+    """Notes the digest of each top-level definition, and counts it as the one that `known` has for its name."""
+
+    def __init__(self, known: dict[str, str], found: dict[str, str]) -> None:
+        usual = keys._new_walk()
+        super().__init__(usual.same, usual.settings)
+        self.known, self.found = known, found
+
+    def first_digest(self, definition: Any, digest: str) -> str:
+        digest, name = super().first_digest(definition, digest), definition.__qualname__
+        if name.isidentifier():
+            self.found[name] = digest
+        return self.known.get(name, digest)
+
+
+def digests(known: dict[str, str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for module in (common, models, methods, batches):
+        for thing in filter(identity._is_own, vars(module).values()):
+            Naming(known, found).describe(thing)
+    return found
+
+
+def kinds_of_row() -> dict[str, common.Row]:
+    """The cheapest shipped row of each model's variant, and of each method in each scenario and with each optimiser."""
+    found: dict[str, tuple[int, common.Row]] = {}
+    for script in sorted(Path.cwd().glob("exp_*.py")):
+        table = importlib.import_module(script.stem).TABLE
+        for row in (variant for own in table.rows for variant in plan.variants(table, own).values()):
+            model, method, stream = (
+                getattr(x, "func", x).__name__ for x in (row.model, row.method, row.benchmark.stream)
+            )
+            options = sorted((n, v) for n, v in getattr(row.model, "keywords", {}).items() if isinstance(v, bool | str))
+            size = plan.measure(row.model, row.benchmark.shape, (2,), (2,))
+            for kind in (f"{model} {options} {stream}", f"{method} {row.benchmark.scenario} {row.training.optimizer}"):
+                if kind not in found or size.flops < found[kind][0]:
+                    found[kind] = size.flops, row
+    return {kind: row for kind, (_, row) in found.items()}
+
+
+def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> list[list[float]]:
+    """A sample of the weights at their start and at the end. A low rate keeps rounding from being magnified."""
+    small = replace(row.benchmark, classes_per_task=2, tasks=3, holdout=False, train_per_class=2, test_per_class=1)
+    side = min(row.benchmark.shape[1], 64)
+    training = replace(row.training, lr=row.training.lr / 100, batch_size=2, epochs=1)
+    given = {"pretrained": pretrained} if row.weights else {}
+    small = replace(small, shape=(small.shape[0], side, side))
+    run = common.make_run(lambda *a: row.model(*a, **given), small, training, [data], 0, common.Hardware())
+    samples: list[dict[str, torch.Tensor]] = []
+
+    def sample(_: object = None) -> None:
+        samples.append({name: p.detach().flatten()[:64].clone() for name, p in run.net.named_parameters()})
+
+    sample()
+    common.train(row.method(run), progress=sample)
+    sample()
+    first = {name: value for each in reversed(samples) for name, value in each.items()}
+    return [torch.cat([each[name] for name in samples[-1]]).tolist() for each in (first, samples[-1])]
+
+
+def probe(path: str) -> None:
+    """Runs in the folder of either version."""
+    with tempfile.TemporaryDirectory() as folder:
+        for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (24, 40, 40, 3), dtype=np.uint8)):
+            (place := Path(folder, "set", str(number % 6))).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(place / f"{number}.png")
+        data = {s: sources.read(f"{folder}/set", ROOT, Path(folder), 32, s, torch.device("cpu")) for s in (False, True)}
+        torch.manual_seed(0)
+        torch.set_num_threads(1)
+        rows, pretrained = kinds_of_row(), models.resnet18(None, batch_norm=True).state_dict()
+        moves = {kind: trial(row, data[row.benchmark.crop], pretrained) for kind, row in rows.items()}
+    Path(path).write_text(json.dumps({"moves": moves, "digests": digests({})}))
+
+
+def differing(old: dict[str, list[list[float]]], new: dict[str, list[list[float]]]) -> list[str]:
+    found = []
+    for kind, (start, end) in old.items():
+        now = new.get(kind, [[], []])[1]
+        if len(now) != len(end) or not np.linalg.norm(np.subtract(now, end)) <= ROUNDING * np.linalg.norm(
+            np.subtract(end, start)
+        ):
+            found.append(kind)
+    return found
+
+
+def main(commit: str, reason: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        places = {Path(folder, "old.json"): folder, Path(folder, "new.json"): str(ROOT)}
+        probes = [  # -P, so that each imports the modules of its own folder
+            subprocess.Popen([sys.executable, "-P", __file__, path], cwd=place, env=os.environ | {"PYTHONPATH": place})
+            for path, place in places.items()
+        ]
+        if any([process.wait() for process in probes]):  # noqa: C419 (waits for both)
+            sys.exit("Error: a version did not run. Nothing was added.")
+        old, new = (json.loads(path.read_text()) for path in places)
+    if kinds := differing(old["moves"], new["moves"]):
+        sys.exit(f"Error: these train differently, so nothing was added: {'; '.join(kinds)}.")
+    changed = {name: d for name, d in digests(old["digests"]).items() if old["digests"].get(name, d) != d}
+    lines = [f"{digest} {old['digests'][name]} {name}" for name, digest in changed.items()]
+    if lines:
+        with (ROOT / "key_history/same.txt").open("a", encoding="utf-8") as file:
+            print("", f"# {' '.join(reason.split())}", *lines, sep="\n", file=file)
+    print(f"{len(old['moves'])} kinds of row train alike. Definitions added: {', '.join(changed) or 'none'}.")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 2 and sys.argv[1].endswith(".json"):
+        probe(sys.argv[1])
+    elif len(sys.argv) == 3 and sys.argv[2].strip():
+        main(*sys.argv[1:])
+    else:
+        sys.exit(__doc__)
