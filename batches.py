@@ -1,12 +1,14 @@
 """From stored images to batches on the device: by index from one uint8 tensor, or streamed from files."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
@@ -62,9 +64,9 @@ class Batch(NamedTuple):
 
 @dataclass
 class Files(Dataset):
-    """Images that worker processes decode a batch at a time."""
+    """Images that are decoded or cropped a batch at a time."""
 
-    paths: np.ndarray
+    paths: np.ndarray | Tensor  # or the pixels of a set in memory
     owners: Tensor  # for each image, its place in `transforms`
     transforms: list[Transform | None]
     size: int
@@ -75,22 +77,27 @@ class Files(Dataset):
         pixels = torch.empty(len(index), 3, self.size, self.size, dtype=torch.uint8)
         try:
             for row, i in enumerate(index):
-                image = self.load(os.fsdecode(self.paths[i]), None if seed is None else seed + i)[None]
+                source = self.paths[i] if isinstance(self.paths, Tensor) else os.fsdecode(self.paths[i])
+                image = self.load(source, None if seed is None else seed + i)[None]
                 transform = self.transforms[self.owners[i]]
                 pixels[row] = transform(image) if transform else image
         except InputError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
         return pixels
 
-    def load(self, path: str, seed: int | None) -> Tensor:
+    def load(self, path: str | Tensor, seed: int | None) -> Tensor:
         if not self.crop:
-            return torch.from_numpy(square(decode(path, at_least=4 * self.size), self.size))
+            return torch.from_numpy(square(self._open(path, at_least=4 * self.size), self.size))
         if seed is None:
-            image = v2.functional.center_crop(v2.functional.resize(decode(path), [self.size * 8 // 7]), [self.size])
+            image = v2.functional.center_crop(v2.functional.resize(self._open(path), [self.size * 8 // 7]), [self.size])
         else:
-            torch.default_generator.manual_seed(seed)  # a crop depends on the image and the epoch, not on the worker
-            image = v2.RandomResizedCrop(self.size)(decode(path))
+            with torch.random.fork_rng([]):  # a crop depends on the image and the epoch, not on the worker
+                torch.default_generator.manual_seed(seed)
+                image = v2.RandomResizedCrop(self.size)(self._open(path))
         return v2.functional.pil_to_tensor(image)
+
+    def _open(self, path: str | Tensor, at_least: int | None = None) -> Image.Image:
+        return v2.functional.to_pil_image(path).convert("RGB") if isinstance(path, Tensor) else decode(path, at_least)
 
 
 class Examples(NamedTuple):
@@ -100,6 +107,31 @@ class Examples(NamedTuple):
     labels: Tensor
     heads: int | Tensor
     flips: Tensor  # which images may be mirrored in training
+
+
+def _steps(images: int, size: int) -> int:
+    """The batches of one epoch. A last batch of one image joins the one before it."""
+    return -(-images // size) - (1 < size < images and images % size == 1)
+
+
+def _on_host(parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    """In one transfer."""
+    return torch.cat(list(parts)).cpu().split([len(part) for part in parts]) if parts else []
+
+
+def _marked(heads: Tensor, used: Iterable[int]) -> Tensor:
+    """Tell `models.Net` which values `heads` has, so that it need not wait for the device to find out."""
+    heads._used = sorted(set(used))  # type: ignore[attr-defined]
+    return heads
+
+
+def _shifted(pixels: Tensor, padding: int) -> Tensor:
+    """A random crop of each image, of its own size, after padding it with black."""
+    (count, channels, height, width), device = pixels.shape, pixels.device
+    down, across = torch.randint(2 * padding + 1, (2, count, 1, 1, 1), device=device)
+    rows, columns = down + torch.arange(height, device=device)[:, None], across + torch.arange(width, device=device)
+    padded = F.pad(pixels, [padding] * 4).gather(2, rows.expand(count, channels, height, width + 2 * padding))
+    return padded.gather(3, columns.expand_as(pixels))
 
 
 @dataclass
@@ -112,6 +144,9 @@ class Feeder:
     crop: bool
     hardware: Hardware
     rng: torch.Generator = field(default_factory=torch.Generator)
+    crop_padding: int = 0
+    augment: Transform | None = None
+    _latest: Tensor | None = None  # the last training batch as stored, for a memory to keep
 
     def __post_init__(self) -> None:
         self.shift, self.scale = (
@@ -134,6 +169,8 @@ class Feeder:
             parts = [torch.as_tensor(split.images)[split.index].to(device) for split in splits]
             parts = [task.transform(part) if task.transform else part for task, part in zip(tasks, parts, strict=True)]
             images = torch.cat(parts if len({part.shape[1:] for part in parts}) == 1 else [self.fit(p) for p in parts])
+            if self.crop:
+                images = Files(images.cpu(), owners, [None] * len(tasks), self.shape[1], crop=True)
         heads = torch.tensor([task.head for task in tasks])
         return Examples(
             images,
@@ -150,12 +187,18 @@ class Feeder:
             pixels = v2.functional.rgb_to_grayscale(pixels)
         return v2.functional.resize(pixels, list(self.shape[1:])).expand(-1, *self.shape)
 
-    def prepare(self, pixels: Tensor, mirrored: Tensor | None = None) -> Tensor:
-        """The network's input for uint8 images."""
-        pixels = pixels.to(self.hardware.device, non_blocking=True)
+    def prepare(self, pixels: Tensor, mirrored: Tensor | None = None, training: bool = False) -> Tensor:
+        """The network's input for uint8 images, which are augmented if they are for `training`."""
+        device = self.hardware.device
+        pixels = pixels.to(device, non_blocking=device.type == "cuda")  # on MPS such a copy can read freed memory
         if mirrored is not None:
             pixels = torch.where(mirrored.view(-1, 1, 1, 1), pixels.flip(3), pixels)
-        return self.fit(pixels).to(torch.float32, memory_format=torch.channels_last).sub_(self.shift).div_(self.scale)
+        pixels = self.fit(pixels)
+        if training and self.crop_padding:
+            pixels = _shifted(pixels, self.crop_padding)
+        if training and self.augment and len(pixels):
+            pixels = self.augment(pixels.clone())  # a copy, or a change in place would reach the memory
+        return pixels.to(torch.float32, memory_format=self.hardware._layout).sub_(self.shift).div_(self.scale)
 
     def pixels(self, examples: Examples, groups: Sequence[Tensor], seed: int | None = None) -> Iterator[Tensor]:
         """The uint8 images of each group of positions. Given a `seed`, streamed images are cropped at random."""
@@ -165,8 +208,8 @@ class Feeder:
         loader = DataLoader(
             examples.images,
             batch_size=None,
-            sampler=((index.tolist(), seed) for index in groups),
-            num_workers=min(16, torch.get_num_threads()),
+            sampler=((index.tolist(), seed) for index in _on_host(groups)),
+            num_workers=0 if isinstance(examples.images.paths, Tensor) else min(16, torch.get_num_threads()),
             pin_memory=self.hardware.device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the generator that dropout uses
         )
@@ -205,7 +248,11 @@ class Feeder:
         shard: bool = True,
     ) -> Iterator[Batch]:
         parts = [self.hardware.shard(group) for group in groups] if shard else groups
-        for group, index, pixels in zip(groups, parts, self.pixels(examples, parts, seed), strict=True):
-            x = self.prepare(pixels, None if mirrored is None else mirrored[index])
-            heads = examples.heads if isinstance(examples.heads, int) else examples.heads[index]
-            yield Batch(x, examples.labels.index_select(0, index), heads, group.shape[0])
+        heads, training = examples.heads, seed is not None
+        used = [] if isinstance(heads, int) else _on_host(heads[torch.cat(list(parts))].split(list(map(len, parts))))
+        for step, (index, pixels) in enumerate(zip(parts, self.pixels(examples, parts, seed), strict=True)):
+            if training:
+                self._latest = pixels
+            x = self.prepare(pixels, None if mirrored is None else mirrored[index], training)
+            head = heads if isinstance(heads, int) else _marked(heads[index], used[step].tolist())
+            yield Batch(x, examples.labels.index_select(0, index), head, groups[step].shape[0])

@@ -1,5 +1,6 @@
 """The papers' figures, drawn from a table's summary. Each function returns its figures by name."""
 
+import hashlib
 import io
 import re
 import textwrap
@@ -15,6 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 import store
 from common import Summary
+from variations import _text, _words
 
 Rows = list[dict[str, Any]]
 STYLE: Any = {
@@ -47,56 +49,71 @@ def axis_label(metric: str) -> str:
 
 
 def family(row: dict[str, Any]) -> str:
-    return re.split(r"[\s,-]", row["name"])[0]
+    """The first word, less a size such as the 18 of ResNet-18."""
+    return re.split(r"[\s,]|-(?=\d)", row["name"].strip())[0]
 
 
 def published(row: dict[str, Any], metric: str) -> float | None:
     """The published mean, if the row has one and keeps to the protocol."""
-    return row["published"].get(metric, {}).get("mean") if row["verdict"] and row["published"] else None
+    compared = row["verdict"] and row["published"] and not row["departures"]
+    return row["published"].get(metric, {}).get("mean") if compared else None
 
 
 def canvas(rows: Rows, width: float, height: float, down: int = 1, across: int = 1) -> tuple[Figure, Any]:
-    """A figure whose foot says how its runs depart from the protocol."""
+    """A figure whose foot says how a paper's rows depart from its protocol, and which seeds have failed."""
 
     def said(remarks: list[list[str]]) -> list[str]:
         """Each remark once, with the names of its rows unless it is true of all."""
         whose = {x: [r["name"] for r, own in zip(rows, remarks, strict=True) if x in own] for xs in remarks for x in xs}
-        return [x + f" ({'; '.join(names)})" * (len(names) < len(rows)) for x, names in whose.items()]
+        return [x if len(names) == len(rows) else f"{x} ({'; '.join(names)})" for x, names in whose.items()]
 
-    figure = Figure(figsize=(width, height), layout="constrained")
-    departures = said([row["departures"] for row in rows])
+    departures = said([[] if row.get("own") else row["departures"] for row in rows])
     lines = [f"Departs from the protocol: {'; '.join(departures)}."] if departures else []
     mixed = said([[note.rstrip(".") for note in row["notes"] if note.startswith("Mixed precision")] for row in rows])
     lines += [f"{note}." for note in mixed]
-    if lines:
-        figure.supxlabel(textwrap.fill(" ".join(lines), int(width * 19)), fontsize=6.5, color="0.35")
+    for row in (row for row in rows if row.get("failed")):
+        lines.append(f"Failed seeds of {row['name']}, left out: {', '.join(str(f['seed']) for f in row['failed'])}.")
+    foot = textwrap.fill(" ".join(lines), int(width * 19))
+    figure = Figure(figsize=(width, height + 0.11 * foot.count("\n")), layout="constrained")
+    if foot:
+        figure.supxlabel(foot, fontsize=6.5, color="0.35")
     return figure, figure.subplots(down, across, squeeze=False)
+
+
+def _style(number: int) -> dict[str, Any]:
+    return {"color": COLOURS[number % 8], "marker": MARKERS[number % 8], "linestyle": ("-", "--", ":")[number // 8 % 3]}
+
+
+def _legend(axes: Axes, lines: Sequence[Any], names: Sequence[str]) -> None:
+    """Beside the axes. The space keeps a name that starts with an underscore."""
+    names = [textwrap.fill(f" {name}", 44, subsequent_indent=" ", break_on_hyphens=False) for name in names]
+    axes.legend(lines, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize=7.5)
 
 
 def against_parameters(summary: Summary) -> dict[str, Figure]:
     """Figures 1b and 1c: accuracy and forgetting against size, by family, with the published values hollow."""
-    if not (rows := finished(summary)):
-        return {}
     figures = {}
     for name, metric in (("fig1b", "average_accuracy"), ("fig1c", "forgetting")):
-        figure, [[axes]] = canvas(rows, 5.2, 3.7)
+        if not (rows := [row for row in finished(summary) if row[metric]["mean"] is not None]):
+            continue  # joint training has no forgetting
+        figure, [[axes]] = canvas(rows, 6.2, 3.5)
         for n, (kind, members) in enumerate(grouped(rows, family).items()):
             style = {"color": COLOURS[n % 8], "marker": MARKERS[n % 8], "linestyle": "none"}
             for row in members:
                 x, ours = row["params"] / 1e6, row[metric]
                 axes.errorbar(x, ours["mean"], ours["std"], capsize=2, **style)
-                short = row["name"].removeprefix(kind).strip(" -")
+                short = row["name"].removeprefix(kind).strip(" ,-")
                 axes.annotate(short, (x, ours["mean"]), (5, 3), textcoords="offset points", fontsize=7)
                 if (theirs := published(row, metric)) is not None:
                     axes.plot(x, theirs, markerfacecolor="none", **style)
             axes.plot([], [], label=f" {kind}", **style)
-        if any(row["verdict"] for row in rows):
+        if any(published(row, metric) is not None for row in rows):
             axes.plot([], [], "o", color="0.4", markerfacecolor="none", label="published")
         axes.set(xscale="log", xlabel="Parameters (millions)", ylabel=axis_label(metric))
         axes.margins(0.12)
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        figure.legend(loc="outside upper center", ncols=5)
+        _legend(axes, *axes.get_legend_handles_labels())
         figures[name] = figure
     return figures
 
@@ -105,15 +122,13 @@ def draw_curves(axes: Axes, rows: Rows) -> None:
     for n, row in enumerate(rows):
         curves = np.array([[np.mean(after) for after in run["accuracy"]] for run in row["runs"]])
         tasks, mean, colour = [len(after) for after in row["runs"][0]["accuracy"]], curves.mean(0), COLOURS[n % 8]
-        line = ("-", "--", ":")[n // 8 % 3]
-        axes.plot(tasks, mean, line, color=colour, marker=MARKERS[n % 8], markersize=3)
+        axes.plot(tasks, mean, markersize=3, **_style(n))
         if len(curves) > 1:
             spread = curves.std(0, ddof=1)
             axes.fill_between(tasks, mean - spread, mean + spread, color=colour, alpha=0.15, linewidth=0)
     axes.set(xlabel="Tasks learned", ylabel="Average accuracy so far (%)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    # The space keeps a name that starts with an underscore in the legend.
-    axes.legend(axes.lines, [f" {row['name']}" for row in rows], loc="upper left", bbox_to_anchor=(1, 1), fontsize=7.5)
+    _legend(axes, axes.lines, [row["name"] for row in rows])
 
 
 def data_title(row: dict[str, Any]) -> str:
@@ -142,7 +157,8 @@ def bars(summary: Summary, name: str = "bars") -> dict[str, Figure]:
     for panel, metric, colour in zip(axes, ("average_accuracy", "forgetting"), COLOURS, strict=False):
         spreads = [row[metric]["std"] or np.nan for row in rows]
         errors = None if np.isnan(spreads).all() else spreads
-        panel.barh(range(len(rows)), [row[metric]["mean"] for row in rows], 0.6, xerr=errors, color=colour, alpha=0.8)
+        means = [np.nan if row[metric]["mean"] is None else row[metric]["mean"] for row in rows]
+        panel.barh(range(len(rows)), means, 0.6, xerr=errors, color=colour, alpha=0.8)
         if compared := [(x, y) for y, row in enumerate(rows) if (x := published(row, metric)) is not None]:
             ticks = panel.plot(*zip(*compared, strict=True), "kd", markerfacecolor="white")
             figure.legends = []
@@ -150,6 +166,63 @@ def bars(summary: Summary, name: str = "bars") -> dict[str, Figure]:
         panel.set_yticks(range(len(rows)), [row["name"] if panel is axes[0] else "" for row in rows])
         panel.set(xlabel=axis_label(metric), ylim=(len(rows) - 0.4, -0.6))
     return {name: figure}
+
+
+def _against_settings(summary: Summary) -> dict[str, Figure]:
+    """Accuracy and forgetting against each name that --set varies, with a line for each choice of the rest."""
+    rows, figures = finished(summary), {}
+    for axis in rows[0]["set"] if rows else []:
+        values = list(dict.fromkeys(_text(row["set"][axis]) for row in rows))
+        numeric = all(type(row["set"][axis]) in (int, float) for row in rows)
+        place = {value: float(value) if numeric else number for number, value in enumerate(values)}
+        lines: dict[str, Rows] = {}
+        for row in sorted(rows, key=lambda row: place[_text(row["set"][axis])]):
+            rest = {name: value for name, value in row["set"].items() if name != axis}
+            lines.setdefault(", ".join([row["of"], *_words(rest)]), []).append(row)
+        figure, [axes] = canvas(rows, 8.5, max(3.2, 0.8 + 0.18 * len(lines)), across=2)
+        for panel, metric in zip(axes, ("average_accuracy", "forgetting"), strict=True):
+            drawn = []
+            for n, members in enumerate(lines.values()):
+                x = [place[_text(row["set"][axis])] for row in members]
+                mean, spread = (np.array([row[metric][part] for row in members], float) for part in ("mean", "std"))
+                drawn.append(panel.errorbar(x, mean, np.nan_to_num(spread), **_style(n))[0])
+            if numeric and 0 < 4 * min(place.values()) <= max(place.values()):
+                panel.set_xscale("log")
+                panel.minorticks_off()
+            panel.set_xticks(list(place.values()), values)
+            panel.set(xlabel=axis, ylabel=axis_label(metric))
+        _legend(axes[1], drawn, list(lines))
+        figures[f"against-{slug(axis)}"] = figure
+    return figures
+
+
+def _curves(summary: Summary) -> dict[str, Figure]:
+    """The training loss and each measure across the tasks, as the mean over a row's seeds."""
+    names = list(
+        dict.fromkeys(name for row in finished(summary) for run in row["runs"] for name in run.get("curves", {}))
+    )
+    figures = {}
+    for name in names:
+        curves: dict[str, dict[float, list[float]]] = {}
+        for row in finished(summary):
+            for position, value in (point for run in row["runs"] for point in run.get("curves", {}).get(name, [])):
+                curves.setdefault(row["name"], {}).setdefault(position, []).append(np.nan if value is None else value)
+        if max(map(len, curves.values()), default=0) < 2:
+            continue
+        figure, [[axes]] = canvas(
+            [r for r in finished(summary) if r["name"] in curves], 7.5, max(3.4, 0.8 + 0.18 * len(curves))
+        )
+        for n, points in enumerate(curves.values()):
+            x = sorted(points)
+            axes.plot(
+                x, [np.mean(points[at]) for at in x], linewidth=1, markersize=3 if len(x) < 40 else 0, **_style(n)
+            )
+        loss = name == "epoch_loss"
+        axes.set(xlabel="Tasks learned", ylabel="Mean training loss of an epoch" if loss else name, xlim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        _legend(axes, axes.lines, list(curves))
+        figures["loss" if loss else f"curve-{_file_part(name, names)}"] = figure
+    return figures
 
 
 def density(values: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -177,12 +250,18 @@ def batch_norm(summary: Summary, names: dict[str, str]) -> dict[str, Figure]:
         axes[0].set_ylabel("Density over channels")
         title = f"{row['name']}, seed {row['runs'][0]['seed']}"
         figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, title=title)
-        figures[names.get(row["name"], slug(row["name"]))] = figure
+        figures[names.get(row["name"]) or _file_part(row["name"], [r["name"] for r in summary["rows"]])] = figure
     return figures
 
 
 def slug(name: str) -> str:
     return re.sub(r"\W+", "-", name.replace("+", " plus ")).strip("-").lower()[:80]
+
+
+def _file_part(name: str, others: Sequence[str]) -> str:
+    """The slug, and a digest if another name has the same."""
+    shared = any(slug(other) == slug(name) for other in others if other != name)
+    return f"{slug(name)}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}" if shared else slug(name)
 
 
 def walk(nodes: Rows, node: int = -1, depth: int = 0) -> list[tuple[int, int]]:
@@ -228,7 +307,7 @@ def grown_trees(summary: Summary) -> dict[str, Figure | str]:
             f"{row['name']}, seed {row['runs'][0]['seed']}\nIn brackets: the parent's entropy ratio", fontsize=9
         )
         axes.set_axis_off()
-        name = f"fig2-{slug(row['name'])}"
+        name = "fig2-" + _file_part(row["name"], [other["name"] for other in summary["rows"]])
         figures |= {name: figure, f"{name}.txt": f"{row['name']}\n{'; '.join(row['departures'])}\n{tree_text(nodes)}"}
     return figures
 
@@ -240,16 +319,19 @@ def write(
     formats: Sequence[str] = ("png", "pdf"),
 ) -> list[str]:
     """Save each figure in every format. Returns the names of the pictures in the first."""
-    names = []
+    names, stems = [], set()
     with matplotlib.rc_context(STYLE):
         for name, figure in (item for make in makers for item in make(summary).items()):
             stem = f"{summary['name']}-{name}"
+            while stem.casefold() in stems:  # two makers may give one name
+                stem += "-2"
+            stems.add(stem.casefold())
             if isinstance(figure, str):
                 store.write(out / stem, figure.encode(errors="replace"), durable=False)
                 continue
             for suffix in formats:
                 content = io.BytesIO()
-                figure.savefig(content, format=suffix, dpi=160)
+                figure.savefig(content, format=suffix, dpi=160, bbox_inches="tight")
                 store.write(out / f"{stem}.{suffix}", content.getvalue(), durable=False)
             names.append(f"{stem}.{formats[0]}")
     return names

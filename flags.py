@@ -4,6 +4,7 @@ import argparse
 import difflib
 import itertools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields, replace
 from fnmatch import fnmatchcase
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import sources
+import variations
 import weights
 from common import TREE_GRID as TREE_GRID
 from common import Benchmark, Row, Table, Training
@@ -18,6 +20,7 @@ from errors import InputError
 
 SMOKE = {"dataset": ["generated"], "weights": "none", "tasks": 2, "epochs": 1}
 SMOKE |= {"train_per_class": 1, "test_per_class": 1}
+_MOST_THREADS = 1024
 
 # The appendix of Architecture Matters, by the row's own data.
 SGD_GRID: dict[str, Sequence[float]] = {"momentum": (0, 0.8), "weight_decay": (0, 1e-4)}
@@ -73,12 +76,15 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
     add("--test-per-class", type=whole, metavar="N", help="at most N test images a class")
     add("--classes-per-task", type=whole, metavar="N", help="for streams that split the classes")
     add("--image-size", type=whole, metavar="N", help="the side of the network's input")
+    add("--set", nargs="+", action="extend", metavar="NAME=V[,V]", help="any setting or keyword; a row for each value")
     add("--threads", type=whole, metavar="N", help="for each process; default: its share of the cores")
     add("--report-only", action="store_true", help="print what is stored, with no training and no data")
     add("--rerun", action="store_true", help="train stored runs again")
     add("--list", action="store_true", help="list every run in --out, whichever script made it")
     add("--adopt", nargs="*", metavar="KEY", help="after a harmless edit, take up the runs of the earlier code")
-    add("--search", action="store_true", help="try the paper's grid on held-out training images")
+    add("--search", action="store_true", help="try --set's values, or the paper's grid, on held-out images")
+    add("--save-models", action="store_true", help="keep each trained network, in OUT/models")
+    add("--log-with", nargs="+", default=[], metavar="TRACKER", help="such as tensorboard, which writes to OUT/logs")
     add("--data-parallel", action="store_true", help="share each run between the processes")
     if any(row.weights for row in table.rows):
         add("--weights", help="a torchvision name, a Hugging Face repository, a file, or none")
@@ -92,6 +98,14 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
         parser.error("--adopt goes with neither --rerun nor --search, so leave one out")
     if flags.classes_per_task and not any(row.benchmark.classes_per_task for row in table.rows):
         parser.error("no row here splits classes into tasks, so leave out --classes-per-task")
+    if (flags.threads or 0) > _MOST_THREADS:
+        parser.error(f"--threads is at most {_MOST_THREADS}")
+    if any(seed >= 10**40 for seed in flags.seeds or []):
+        parser.error("a seed is part of a file's name, so it has at most 40 digits")
+    flags.words, flags.axes = list(sys.argv[1:] if argv is None else argv), variations._parse(flags.set or [])
+    for name in flags.axes:
+        if type(getattr(flags, name, None)) in (int, float):
+            parser.error(f"both --set and --{name.replace('_', '-')} give {name}, so leave one out")
     flags.given = {name for name, value in vars(flags).items() if value is not None}
     for name, value in {"paper": {}, "quick": table.quick, "smoke": SMOKE}[flags.preset].items():
         if name not in flags.given:
@@ -149,19 +163,36 @@ def override(row: Row, flags: argparse.Namespace) -> Row:
 def candidates(table: Table, own: Row, row: Row, flags: argparse.Namespace) -> list[Row]:
     """`row` at its own settings, then at every other point of the grid. A flag pins its axis."""
     grid = table.grid or GRIDS.get(own.benchmark.datasets[0], CIFAR_GRID)
-    axes = {name: values for name, values in grid.items() if getattr(flags, name, None) is None}
+    axes = {
+        name: values for name, values in grid.items() if getattr(flags, name, None) is None and name not in flags.axes
+    }
     points: list[dict[str, Any]] = [
         dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
     ]
     trainings = dict.fromkeys([row.training, *(replace(row.training, **point) for point in points)])
-    benchmark = replace(row.benchmark, holdout=True, tasks=row.benchmark.tasks or table.search_tasks)
-    return [replace(row, training=training, benchmark=benchmark) for training in trainings]
+    return [replace(_held_out(table, row), training=training) for training in trainings]
+
+
+def _held_out(table: Table, row: Row) -> Row:
+    return replace(row, benchmark=replace(row.benchmark, holdout=True, tasks=row.benchmark.tasks or table.search_tasks))
+
+
+def _without(words: Sequence[str], names: Sequence[str]) -> list[str]:
+    """A command line less these flags and their values."""
+    kept, dropping = [], False
+    for word in words:
+        dropping = word.partition("=")[0] in names if word.startswith("--") else dropping
+        if not dropping:
+            kept.append(word)
+    return kept
 
 
 def settings(row: Row) -> dict[str, Any]:
     """A row's settings as plain values."""
     benchmark = {
-        field.name: getattr(row.benchmark, field.name) for field in fields(Benchmark) if field.name != "stream"
+        field.name: getattr(row.benchmark, field.name)
+        for field in fields(Benchmark)
+        if field.name not in ("stream", "augment")
     }
     benchmark["datasets"] = [sources.short_name(name) for name in row.benchmark.datasets]
     return asdict(row.training) | benchmark | {"weights": row.weights and weights.short_name(row.weights)}

@@ -6,11 +6,13 @@ import platform
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -31,6 +33,12 @@ class Hardware:
     compiler: str | None = None
     rank: int = 0
     processes: int = 1
+    _compile_options: tuple[tuple[str, Any], ...] = ()  # the launcher's, for `torch.compile`
+
+    @property
+    def _layout(self) -> torch.memory_format:
+        """On MPS, BN and average pooling have had wrong gradients with channels-last maps."""
+        return torch.contiguous_format if self.device.type == "mps" else torch.channels_last
 
     def autocast(self) -> torch.autocast:
         mixed = self.precision != "fp32"
@@ -43,16 +51,19 @@ class Hardware:
         if self.device.type == "cpu":
             for layer in filter(overruns, net.modules()):
                 layer.forward = partial(subsample_first, layer)
-        return net.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return net.to(self.device, memory_format=self._layout)  # type: ignore[call-overload]
 
     @contextmanager
     def tuned(self, parts: list[nn.Module]) -> Iterator[None]:
         """Inside the block, `parts` run compiled or with faster convolutions. Outside it they are as placed."""
         faster: dict[nn.Module, Callable[..., Tensor]] = {}
         if self.compiler:
-            faster = {part: torch.compile(part.forward, backend=self.compiler, dynamic=False) for part in parts}
+            options = {"backend": self.compiler, "dynamic": False} | dict(self._compile_options)
+            faster = {part: torch.compile(part.forward, **options) for part in parts}  # type: ignore[call-overload]
         elif self.device.type == "cpu":
-            faster = {layer: partial(convolve, layer) for part in parts for layer in part.modules() if suits(layer)}
+            layers = [layer for part in parts for layer in part.modules() if "forward" not in vars(layer)]
+            faster = {layer: partial(convolve, layer) for layer in layers if suits(layer)}
+        own = {module: module.forward for module in faster if "forward" in vars(module)}
         for module, forward in faster.items():
             module.forward = forward
         try:
@@ -60,6 +71,8 @@ class Hardware:
         finally:
             for module in faster:
                 del module.forward
+            for module, forward in own.items():
+                module.forward = forward
 
     def shard(self, index: Tensor) -> Tensor:
         """This process's part of a batch. A short batch leaves processes idle, since BN needs two images."""
@@ -105,10 +118,16 @@ def flat_gradient(parameters: list[nn.Parameter]) -> Tensor:
     return torch.cat([p.new_zeros(p.numel()) if p.grad is None else p.grad.flatten() for p in parameters])
 
 
+def _is_stock(optimizer: torch.optim.Optimizer) -> bool:
+    """One of PyTorch's fused optimisers, which treat each number alike, with no hook that could look on."""
+    known = type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW) and optimizer.defaults["fused"]
+    return bool(known) and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 @contextmanager
 def in_memory_order(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> Iterator[None]:
     """Show the optimiser channels-last kernels as contiguous. Its fused CPU step would copy each one's gradient."""
-    kernels = [p for p in parameters if p.dim() == 4 and p.is_cpu]
+    kernels = [p for p in parameters if p.dim() == 4 and p.is_cpu] if _is_stock(optimizer) else []
 
     def permute(*order: int) -> None:
         for kernel in kernels:
@@ -144,6 +163,46 @@ def bf16_slowdown() -> str | None:
     return "ten" if capability in ("AVX2", "DEFAULT", "NO AVX") else None
 
 
+def _check_launcher() -> None:
+    """Refuse what the loop cannot obey. The launcher hands some options to DeepSpeed alone, so its command is read."""
+    for name in ("DeepSpeed", "FSDP", "Megatron_LM", "parallelism_config"):
+        if os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() in ("true", "1"):
+            raise InputError(f"The loop does not use {name}. Launch without it; --data-parallel shares a run.")
+    words: list[str] = []
+    with suppress(psutil.Error):
+        words = psutil.Process(os.getppid()).cmdline()
+    launcher = " ".join(words[: len(words) - len(sys.argv) + 1]) if any("accelerate" in w for w in words[:3]) else ""
+    given = dict(re.findall(r"--gradient.(accumulation.steps|clipping)[ =](\S+)", launcher.replace("-steps", "_steps")))
+    if given.get("accumulation_steps", os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")) != "1":
+        raise InputError("The loop takes a step for each batch. Leave out gradient accumulation, and use --batch-size.")
+    if "clipping" in given:
+        raise InputError(f"--gradient_clipping is DeepSpeed's. Give the script --set clip={given['clipping']} instead.")
+
+
+def _compiling(plugin: Any) -> tuple[str | None, tuple[tuple[str, Any], ...]]:
+    """The launcher's backend, and its options that are off their defaults."""
+    backend = plugin.backend.value.lower()
+    options = {
+        "mode": plugin.mode != "default" and plugin.mode,
+        "fullgraph": plugin.fullgraph,
+        "dynamic": plugin.dynamic,
+    }
+    given = tuple((name, value) for name, value in options.items() if value)
+    if getattr(plugin, "use_regional_compilation", False):
+        raise InputError("The loop chooses the parts to compile. Leave out --dynamo_use_regional_compilation.")
+    if given and (backend == "no" or (options["mode"] and backend != "inductor")):
+        raise InputError(f"The launcher's dynamo option {given[0][0]} needs --dynamo_backend inductor. Add that.")
+    return None if backend == "no" else backend, given
+
+
+def _tf32(device: torch.device) -> list[str]:
+    """The operations that round fp32 inputs to TF32, which NVIDIA GPUs have from Ampere on."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return []
+    allowed = {"convolutions": torch.backends.cudnn.allow_tf32, "products": torch.backends.cuda.matmul.allow_tf32}
+    return [name for name, on in allowed.items() if on]
+
+
 def choose_hardware(accelerator: Accelerator, threads: int | None, data_parallel: bool) -> Hardware:
     """Read the launcher's choices, and set the threads, which a bare `accelerate launch` leaves at one."""
     if int(os.environ.get("WORLD_SIZE", 1)) > accelerator.num_processes:
@@ -166,11 +225,12 @@ def choose_hardware(accelerator: Accelerator, threads: int | None, data_parallel
     if warning and accelerator.is_main_process:
         print(f"Warning: {warning}", file=sys.stderr)
 
-    backend = accelerator.state.dynamo_plugin.backend.value.lower()
+    compiler, options = _compiling(accelerator.state.dynamo_plugin)
     return Hardware(
         torch.device("cpu") if on_cpu else accelerator.device,  # Accelerate's "cpu:0" is refused by torch.load
         precision,
-        None if backend == "no" else backend,
+        compiler,
         accelerator.process_index if data_parallel else 0,
         accelerator.num_processes if data_parallel else 1,
+        options,
     )

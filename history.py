@@ -13,6 +13,7 @@ from errors import InputError
 from keys import _Identity
 from plan import Entry
 from store import Record
+from variations import _text
 
 _Group = list[Record]  # runs that differ only in their seed
 
@@ -27,7 +28,8 @@ def _groups(out: Path) -> list[_Group]:
         if record and "settings" in record:
             record |= {"key": name.partition("-")[0], "digest": store._digest_in(name)}
             experiment = [record[field] for field in ("key", "digest", "precision", "processes")]
-            groups.setdefault(json.dumps([experiment, record.get("identity", {}).get("reads")]), []).append(record)
+            experiment += [record.get("identity", {}).get(field) for field in ("reads", "measures")]
+            groups.setdefault(json.dumps(experiment), []).append(record)
     by_seed = [sorted(group, key=lambda record: record["seed"]) for group in groups.values()]
     return sorted(by_seed, key=lambda group: max(record["finished"] for record in group), reverse=True)
 
@@ -37,11 +39,8 @@ def _off_default(record: Record) -> list[str]:
     code = {name: record["identity"][name] for name in ("model", "method", "stream") if "identity" in record}
     settings = {name: v for name, v in keys._off_default(record["settings"]).items() if name != "classes"}
     shown = code | settings | {name: record[name] for name in ("precision", "processes")}
-    return [
-        f"{name}={'+'.join(map(str, value)) if isinstance(value, tuple) else value}"
-        for name, value in shown.items()
-        if value != usual.get(name, "")
-    ]
+    shown |= {"measures": list(record["identity"]["measures"])} if "measures" in record.get("identity", {}) else {}
+    return [f"{name}={_text(value)}" for name, value in shown.items() if value != usual.get(name, "")]
 
 
 def _other_conditions(entry: Entry, record: Record, precision: str) -> list[str]:
@@ -54,6 +53,8 @@ def _other_conditions(entry: Entry, record: Record, precision: str) -> list[str]
         found.append("other images or weights under the same name")
     if entry.shared != (record["processes"] > 1) and entry._network.batch_norm:
         found.append(f"--data-parallel over {record['processes']} processes" if not entry.shared else "one process")
+    if not found and (lacking := entry.identities["runs"].lacking_measures(record)):
+        found.append(f"no measure {lacking[0]!r} by its present code")
     return found
 
 

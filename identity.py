@@ -44,15 +44,42 @@ from syntax import written_methods as written_methods
 # These count by name alone, or no record could be shared between machines.
 LIBRARIES = {*sys.stdlib_module_names, "torch", "torchvision", "numpy", "accelerate", "PIL", "safetensors"}
 # Ours count by source, also where the wheel has put them among the installed packages.
-_SHARED = {"batches", "common", "convolution", "errors", "hardware", "methods", "models", "sources", "streams"}
-_PLUMBING = {"folders", "identity", "images", "readers", "reads", "snapshots", "store", "syntax", "weights"}
+_SHARED = {
+    "backbones",
+    "batches",
+    "common",
+    "convolution",
+    "errors",
+    "hardware",
+    "memory",
+    "methods",
+    "metrics",
+    "models",
+    "sources",
+    "streams",
+}
+_PLUMBING = {
+    "folders",
+    "identity",
+    "images",
+    "readers",
+    "reads",
+    "snapshots",
+    "store",
+    "syntax",
+    "weights",
+    "layouts",
+    "labels",
+    "checks",
+    "networks",
+}
 # Objects that only take output, and whose insides differ at every launch.
 _OUTPUT = (
     *("matplotlib", "tqdm", "logging", "wandb", "tensorboard", "torch.utils.tensorboard", "accelerate"),
     *("_io", "_thread", "threading", "torch._dynamo", "_pytest"),
 )
 _AMBIENT = (os.environ, random.random.__self__, np.random.mtrand._rand, torch.default_generator)  # type: ignore[attr-defined]
-_NO_EFFECT = {"SAVE_EVERY", "_snapshots", "__name__", "__doc__"}
+_NO_EFFECT = {"SAVE_EVERY", "_snapshots", "_say_once", "__name__", "__doc__"}
 _OF_NAMED_TUPLES = set(vars(namedtuple("Empty", ""))) - {"_fields", "_field_defaults"}
 
 

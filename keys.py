@@ -14,6 +14,7 @@ from typing import Any
 import common
 import flags
 import reads
+import sources
 from common import Benchmark, Row, Training
 from identity import _digest, _equal, _unbind, _Walk
 from store import Record
@@ -50,6 +51,15 @@ class _Identity:
     words: set[str] = field(default_factory=set)  # every attribute that its code mentions
     adopted: list[tuple[str, str]] = field(default_factory=list)  # the output folder's list
     rows: list[str] = field(default_factory=list)  # the names that a record of release 0.1 may have
+    changed_state: Callable[[], str] = str  # names the class attributes and globals that have changed since
+
+    @property
+    def shipped(self) -> bool:
+        return self.about.get("recipe") in _frozen()
+
+    def lacking_measures(self, record: Record) -> list[str]:
+        then = record.get("identity", {}).get("measures", {})
+        return [name for name, digest in self.about.get("measures", {}).items() if then.get(name) != digest]
 
     @property
     def accepted(self) -> list[str]:
@@ -65,7 +75,7 @@ class _Identity:
         return foreign and (self.key, key) not in self.adopted
 
     def fits(self, record: Record, key: str) -> bool:
-        return not (self.changed_reads(record) or self.doubts(record, key))
+        return not (self.changed_reads(record) or self.doubts(record, key) or self.lacking_measures(record))
 
     def changed_code(self, record: Record) -> str:
         """Which definitions and values differ, the row's own first."""
@@ -105,7 +115,9 @@ def _text(thing: Any) -> str:
 
 def _defaults() -> dict[str, Any]:
     fields = [*dataclasses.fields(Training), *dataclasses.fields(Benchmark)]
-    return {f.name: f.default for f in fields if f.default is not dataclasses.MISSING} | {"weights": None}
+    return {f.name: f.default for f in fields if f.default is not dataclasses.MISSING and f.name != "augment"} | {
+        "weights": None
+    }
 
 
 def _off_default(settings: dict[str, Any]) -> dict[str, Any]:
@@ -137,6 +149,8 @@ def _short(value: Any) -> str:
 def _keys_of_0_1(recipe: str, settings: dict[str, Any]) -> list[str]:
     if recipe not in _frozen() or not _off_default(settings).keys() <= set(_SETTINGS_OF_0_1):
         return []
+    if settings["crop"] and any(name in (*sources.ONE_FORM, "generated") for name in settings["datasets"]):
+        return []  # it left images in memory uncropped
     codes = _frozen()[recipe]["texts"]
     then = {name: settings[name] for name in _SETTINGS_OF_0_1}
     names = [then["weights"], "timm/resnet18.tv_in1k"] if then["weights"] == common.PAPER else [then["weights"]]
@@ -152,14 +166,16 @@ def _codes(walk: _Walk) -> set[CodeType]:
     return {code for function in walk.functions for code in _nested(function.__code__)}
 
 
-def _identifier(new_walk: Callable[[], _Walk] = _new_walk) -> Callable[[Row], _Identity]:
+def _identifier(new_walk: Callable[[], _Walk] = _new_walk) -> Callable[..., _Identity]:
     """Identifies rows by the code as it is now. The loop, and what rows share, is described once."""
     loop = new_walk()
     loop_digest = _digest(loop.each([common.make_run, common.train, common.Hardware]))
     walks: dict[tuple[int, ...], tuple[_Walk, str, object]] = {}
 
-    def identify(row: Row) -> _Identity:
+    def identify(row: Row, measures: Sequence[common.Measure] = ()) -> _Identity:
         named = {"model": row.model, "method": row.method, "stream": row.benchmark.stream}
+        if row.benchmark.augment:
+            named["augment"] = row.benchmark.augment
         roots = [*named.values(), type(row.training), type(row.benchmark)]
         if (ids := tuple(map(id, roots))) not in walks:
             walk = new_walk()
@@ -170,6 +186,17 @@ def _identifier(new_walk: Callable[[], _Walk] = _new_walk) -> Callable[[Row], _I
         about = {name: _text(thing) for name, thing in named.items()}
         about |= {"recipe": recipe, "code": walk.parts | loop.parts}  # type: ignore[dict-item]
         older, rows = _keys_of_0_1(recipe, settings), [row.name, *_frozen().get(recipe, {}).get("rows", [])]
-        return _Identity(key, older, about, _codes(walk) | _codes(loop), walk.words | loop.words, rows=rows)
+        measuring = new_walk()
+        if measures:
+            about["measures"] = {m.name: _digest(measuring.each([m.function, m.every])) for m in measures}  # type: ignore[assignment]
+        codes, words = _codes(walk) | _codes(loop) | _codes(measuring), walk.words | loop.words | measuring.words
+
+        def changed_state() -> str:
+            if recipe in _frozen():
+                return ""
+            (now := new_walk()).each(roots)
+            return ", ".join([name for name, digest in now.parts.items() if walk.parts.get(name) != digest][:3])
+
+        return _Identity(key, older, about, codes, words, rows=rows, changed_state=changed_state)
 
     return identify

@@ -2,17 +2,23 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import zip_longest
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from batches import Batch, Examples
-from common import Method, Run
-from hardware import flat_gradient
-from sources import rank_in_group
+from batches import Batch, Examples, _marked, _steps
+from common import Method, Run, _testing
+from hardware import _is_stock, flat_gradient
+from memory import Buffer, _Draw, spread
+from models import Discriminant, Net, Tree
+
+_Ahead = tuple[Tensor | None, Sequence[_Draw]]  # the stored labels that the draws were made for, and the draws
 
 
 class Cumulative(Method):
@@ -29,16 +35,29 @@ class Joint(Cumulative):
         return [len(self.run.tasks) - 1]
 
 
+def _shared_parameters(method: Method) -> dict[str, nn.Parameter]:
+    """Those that this task and the next both train. A task's own head is never trained again, so it needs no anchor."""
+    run = method.run
+    named = {name: p for name, p in run.net.named_parameters() if p.requires_grad}
+    x = torch.zeros(2, *run.feed.shape, device=run.hardware.device)
+    for task in (run.task, run.tasks[(run.t + 1) % len(run.tasks)]):
+        with _testing(method):
+            total = method.logits(x, task.head).sum()
+        if not (named and total.requires_grad):
+            return {}
+        gradients = torch.autograd.grad(total, list(named.values()), allow_unused=True)
+        named = {name: p for (name, p), gradient in zip(named.items(), gradients, strict=True) if gradient is not None}
+    return named
+
+
 def fisher(method: Method, images: int) -> dict[str, Tensor]:
     """The mean squared gradient of single images' losses on the current task. It runs in fp32, as fp16 underflows."""
     run = method.run
     chosen = run.task.train[torch.randperm(len(run.task.train), generator=run.feed.rng)[:images]]
-    # A task's own head is never trained again, so it needs no anchor.
-    own_heads = run.benchmark.scenario == "task"
-    named = {
-        n: p for n, p in run.net.named_parameters() if p.requires_grad and not (own_heads and n.startswith("heads."))
-    }
+    named = _shared_parameters(method)
     sums = {name: torch.zeros_like(parameter) for name, parameter in named.items()}
+    if not named:
+        return {}
     for batch in run.feed.in_order(run.feed.examples([replace(run.task, train=chosen)]), shard=True):
         for x, y in zip(batch.x[:, None], batch.y[:, None], strict=True):
             loss = F.cross_entropy(method.logits(x, batch.head), y)
@@ -59,25 +78,20 @@ class EWC(Method):
     images: int = 1000
 
     def penalty(self) -> Tensor | float:
-        named = dict(self.run.net.named_parameters())
-        terms = [(weight * (named[name] - anchor).square()).sum() for name, (weight, anchor) in self.state.items()]
+        anchored = [(p, *self.state[name]) for name, p in self.run.net.named_parameters() if name in self.state]
+        terms = [(weight * (p - anchor).square()).sum() for p, weight, anchor in anchored]
         return self.strength / 2 * sum(terms)
 
     def loss(self, batch: Batch) -> Tensor:
         return super().loss(batch) + self.penalty()
 
     def end(self) -> None:
+        super().end()
         if self.run.t + 1 < len(self.run.tasks):
             for name, new in fisher(self, self.images).items():
                 now = self.run.net.get_parameter(name).detach()
                 weight, anchor = self.state.get(name, (0, now))
                 self.state[name] = (weight + new, anchor.lerp(now, (new / (weight + new)).nan_to_num(0)))
-
-
-def spread(groups: Tensor, count: int, rng: torch.Generator) -> Tensor:
-    """`count` random positions, as evenly over the values of `groups` as their sizes allow."""
-    order = torch.randperm(len(groups), generator=rng)
-    return order[rank_in_group(groups.cpu()[order]).argsort(stable=True)[:count]]
 
 
 @dataclass
@@ -87,43 +101,64 @@ class Memory(Method):
     budget: int | None = None
     per_task: int | None = None
 
+    @property
+    def _buffer(self) -> Buffer:
+        return Buffer(self.run, self.state)
+
     def end(self) -> None:
-        run, feed = self.run, self.run.feed
+        super().end()
+        run, buffer = self.run, self._buffer
         count = min(limit for limit in (self.budget, self.per_task, len(run.task.train)) if limit)
-        new = feed.examples([replace(run.task, train=run.task.train[spread(run.task.train.labels, count, feed.rng)])])
-        groups = torch.arange(count, device=run.hardware.device).split(256)
-        stored = {
-            "images": torch.cat([feed.fit(pixels) for pixels in feed.pixels(new, groups)]).to(run.hardware.device),
-            "labels": new.labels,
-            "heads": torch.full_like(new.labels, run.task.head),
-            "tasks": torch.full_like(new.labels, run.t),
-            "flips": new.flips.to(run.hardware.device),
-        }
-        stored = {key: torch.cat([self.state[key], value]) if self.state else value for key, value in stored.items()}
-        classes = stored["labels"] * len(run.tasks) + stored["tasks"]
-        kept = spread(classes, self.budget or len(classes), feed.rng)
-        self.state = {key: value[kept] for key, value in stored.items()}
+        buffer.add(run.task.train[spread(run.task.train.labels, count, run.feed.rng)])
+        classes = buffer["labels"] * len(run.tasks) + buffer["tasks"]
+        buffer.keep(spread(classes, self.budget or len(classes), run.feed.rng))
 
     def recall(self, chosen: Tensor) -> Batch:
         """A batch of the stored images at these positions."""
-        hardware, feed = self.run.hardware, self.run.feed
-        mirrored = hardware.shard(torch.rand(len(chosen), generator=feed.rng) < 0.5).to(hardware.device)
-        part = {key: value[hardware.shard(chosen)] for key, value in self.state.items()}
-        return Batch(feed.prepare(part["images"], mirrored & part["flips"]), part["labels"], part["heads"], len(chosen))
+        return self._buffer._batch(self._buffer._draw(lambda: chosen, 1)[0])
+
+    def _draw_ahead(self, examples: Examples, choose: Callable[[], Tensor]) -> _Ahead:
+        """An epoch's recalls, so that no step copies from the host. A `recall` of one's own is asked step by step."""
+        if not len(self._buffer) or type(self).recall is not Memory.recall:
+            return None, []
+        return self.state["labels"], self._buffer._draw(
+            choose, _steps(len(examples.labels), self.run.training.batch_size)
+        )
+
+    def _recall(self, ahead: _Ahead, step: int, choose: Callable[[], Tensor]) -> Batch:
+        labels, draws = ahead
+        unchanged = labels is self.state["labels"] and step < len(draws)
+        return self._buffer._batch(draws[step]) if unchanged else self.recall(choose())
 
 
 class Replay(Memory):
     """Experience replay: each batch is joined by as many stored images, and the loss is the mean over both."""
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
-        for new in super().batches(examples):
-            if not self.state:
-                yield new
-                continue
-            order = torch.randperm(len(self.state["labels"]), generator=self.run.feed.rng)
-            old = self.recall(order[: self.run.training.batch_size])
-            heads = torch.cat([torch.full_like(new.y, self.run.task.head), torch.as_tensor(old.head)])
-            yield Batch(torch.cat([new.x, old.x]), torch.cat([new.y, old.y]), heads, new.total + old.total)
+        def choose() -> Tensor:
+            return torch.randperm(len(self._buffer), generator=self.run.feed.rng)[: self.run.training.batch_size]
+
+        batches, ahead = super().batches(examples), self._draw_ahead(examples, choose)
+        for step, new in enumerate(batches):
+            yield _join(new, self._recall(ahead, step, choose)) if len(self._buffer) else new
+
+
+def _join(*batches: Batch) -> Batch:
+    heads, used = [], []
+    for _, y, head, _ in batches:
+        if isinstance(head, int):
+            head = _marked(torch.full_like(y, head), [head] if len(y) else [])
+        heads.append(head)
+        used += head._used if hasattr(head, "_used") else head.unique().tolist()
+    x, y = torch.cat([batch.x for batch in batches]), torch.cat([batch.y for batch in batches])
+    return Batch(x, y, _marked(torch.cat(heads), used), sum(batch.total for batch in batches))
+
+
+def _projection(gradient: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+    """`project` with no branch, and whether the two agree."""
+    direction = reference / reference.abs().max().clamp_min(1e-30)
+    agreement = gradient @ direction
+    return gradient - agreement.clamp_max(0) / (direction @ direction).clamp_min(1e-30) * direction, agreement >= 0
 
 
 def project(gradient: Tensor, reference: Tensor) -> Tensor | None:
@@ -131,9 +166,23 @@ def project(gradient: Tensor, reference: Tensor) -> Tensor | None:
 
     A common loss scale carries through. An overflow gives NaN, so that the scaler skips the step and lowers the scale.
     """
-    direction = reference / reference.abs().max().clamp_min(1e-30)
-    agreement = gradient @ direction
-    return None if agreement >= 0 else gradient - agreement / (direction @ direction) * direction
+    projected, agree = _projection(gradient, reference)
+    return None if agree else projected
+
+
+def _undo_step_if(condition: Tensor, run: Run, parameters: list[nn.Parameter]) -> None:
+    """After the coming step, put these parameters and their momentum back if `condition`, which stays unread."""
+
+    def held(parameter: nn.Parameter) -> list[Tensor]:
+        return [parameter.data, *run.optimizer.state[parameter].values()]
+
+    def undo() -> None:
+        for parameter, olds in zip(parameters, before, strict=True):
+            for now, old in zip_longest(held(parameter), olds, fillvalue=0):  # Adam's state starts from zero
+                now.copy_(torch.where(condition, old, now))  # type: ignore[union-attr,arg-type]
+
+    before = [[tensor.clone() for tensor in held(parameter)] for parameter in parameters]
+    run._after_update.append(undo)
 
 
 @dataclass
@@ -141,21 +190,37 @@ class AGEM(Memory):
     """Averaged GEM. The reference batch has `reference_size` images, or the batch size, evenly from the past tasks."""
 
     reference_size: int | None = None
+    _ahead: _Ahead = field(default=(None, ()), init=False)
+
+    def _chooser(self) -> Callable[[], Tensor]:
+        tasks = cache(lambda: self.state["tasks"].cpu())
+        return lambda: spread(tasks(), self.reference_size or self.run.training.batch_size, self.run.feed.rng)
+
+    def batches(self, examples: Examples) -> Iterator[Batch]:
+        batches, self._ahead = super().batches(examples), self._draw_ahead(examples, self._chooser())
+        yield from batches
+        self._ahead = None, ()
 
     def backward(self, batch: Batch) -> None:
         run = self.run
-        if not self.state:
+        if not len(self._buffer):
             return super().backward(batch)
-        chosen = spread(self.state["tasks"], self.reference_size or run.training.batch_size, run.feed.rng)
-        super().backward(self.recall(chosen))
+        super().backward(self._recall(self._ahead, run.step, self._chooser()))
         reference, referred = flat_gradient(run.parameters), [p.grad is not None for p in run.parameters]
-        run.net.zero_grad()
+        for parameter in run.parameters:
+            parameter.grad = None
         super().backward(batch)
-        if (projected := project(flat_gradient(run.parameters), reference)) is not None:
-            parts = projected.split([p.numel() for p in run.parameters])
-            for parameter, part, used in zip(run.parameters, parts, referred, strict=True):
-                if used or parameter.grad is not None:
-                    parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter))
+        projected, agree = _projection(flat_gradient(run.parameters), reference)
+        if not reference.is_cpu and _is_stock(run.optimizer):
+            # Asking whether they agree would wait for the device. If they do, the old heads must be left alone.
+            old_heads = [p for p, used in zip(run.parameters, referred, strict=True) if used and p.grad is None]
+            _undo_step_if(agree, run, old_heads)
+        elif agree:
+            return
+        parts = projected.split([p.numel() for p in run.parameters])
+        for parameter, part, used in zip(run.parameters, parts, referred, strict=True):
+            if used or parameter.grad is not None:
+                parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter))
 
 
 def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -173,10 +238,11 @@ class LwF(Method):
     teacher: nn.Module | None = field(default=None, init=False)
 
     def end(self) -> None:
-        self.state = {name: value.clone() for name, value in self.run.net.state_dict().items()}
+        super().end()
+        self.teacher = copy.deepcopy(self.run.net).eval().requires_grad_(False)
 
     def examples(self) -> Examples:
-        if self.state:  # here and not in `begin`, which a run resumed within a task does not repeat
+        if self.teacher is None and self.state.keys() == self.run.net.state_dict().keys():  # a checkpoint of format 1
             self.teacher = copy.deepcopy(self.run.net).eval().requires_grad_(False)
             self.teacher.load_state_dict(self.state, assign=True)
         return super().examples()
@@ -184,12 +250,21 @@ class LwF(Method):
     def loss(self, batch: Batch) -> Tensor:
         if self.teacher is None:
             return super().loss(batch)
-        run, task = self.run, self.run.task
-        features, before = run.net.body(batch.x), self.teacher.get_submodule("body")(batch.x)
-        loss = F.cross_entropy(run.net.heads[task.head](features)[:, : task.offset + task.classes], batch.y)
-        for head, known in {old.head: old.offset + old.classes for old in run.tasks[: run.t]}.items():
-            student, teacher = run.net.heads[head](features), self.teacher.get_submodule(f"heads.{head}")(before)
-            loss = loss + self.strength * distillation(student[:, :known], teacher[:, :known], self.temperature)
+        net, known = self.run.net, {old.head: old.offset + old.classes for old in self.run.tasks[: self.run.t]}
+        teacher: Any = self.teacher
+        if type(net).forward is Net.forward and not (net._forward_hooks or net._forward_pre_hooks):
+            features: list[Tensor] = []  # one pass through the body serves every head
+            with net.body.register_forward_hook(lambda _, inputs, output: features.append(output)):
+                loss = super().loss(batch)
+            before = teacher.body(batch.x)
+            pairs = [(net.heads[head](features[0]), teacher.heads[head](before)) for head in known]
+        else:  # a pass for each head, on copies of BN's statistics so that they see the batch once
+            loss, pairs = super().loss(batch), []
+            for head in known:
+                buffers = {name: buffer.clone() for name, buffer in net.named_buffers()}
+                pairs.append((torch.func.functional_call(net, buffers, (batch.x, head)), teacher(batch.x, head)))
+        for (now, then), classes in zip(pairs, known.values(), strict=True):
+            loss = loss + self.strength * distillation(now[:, :classes], then[:, :classes], self.temperature)
         return loss
 
 
@@ -198,6 +273,16 @@ class Grow(Method):
 
     def begin(self) -> None:
         self.run.net.grow(self.run.task.classes)
+
+    @classmethod
+    def _refusal(cls, net: type, scenario: str, options: dict[str, Any]) -> str | None:
+        if not hasattr(net, "grow"):
+            return f"{cls.__name__} needs a network that grows, such as PNN or Tree. Change the model or the method."
+        if net is Discriminant and cls is Grow:
+            return "Grow would leave the discriminant unfitted. Give it the method FitDiscriminant."
+        if scenario != "task" and cls.logits is Method.logits and net.__module__ == "models":
+            return f'{net.__name__} under {cls.__name__} needs a task label to pick its part. Use the scenario "task".'
+        return None
 
 
 @torch.no_grad()
@@ -221,6 +306,18 @@ class FitDiscriminant(Grow):
     def logits(self, x: Tensor, head: int | Tensor) -> Tensor:
         return self.run.net(x, head) if self.run.benchmark.scenario == "task" else self.run.net.logits_without_task(x)
 
+    @classmethod
+    def _refusal(cls, net: type, scenario: str, options: dict[str, Any]) -> str | None:
+        if net.__module__ == "models" and not issubclass(net, Discriminant):
+            return (
+                f"{cls.__name__} needs a Discriminant or a Tree, not a {net.__name__}. Change the model or the method."
+            )
+        if scenario == "domain" and cls.logits is FitDiscriminant.logits:
+            return f'{cls.__name__} gives each task classes of its own. Use the scenario "task" or "class".'
+        if scenario == "class" and issubclass(net, Tree) and cls is FitDiscriminant:
+            return "With no task label, a Tree needs the method GrowTree or GrowAnnealed."
+        return None
+
 
 def entropy_ratio(logits: Tensor) -> Tensor:
     """Each image's softmax entropy, as a share of the largest that its head can have."""
@@ -238,8 +335,8 @@ def choose_parent(ratios: Sequence[float], depths: Sequence[int], threshold: flo
 class GrowTree(FitDiscriminant):
     """Attach a node by "entropy", in "sequence" or in "parallel", and train that node alone.
 
-    With `cache`, whatever is frozen runs once for each image and flip, not once an epoch. Streamed images and a
-    backbone that is still learning are never cached.
+    With `cache`, whatever is frozen runs once for each image and flip, not once an epoch. Streamed or cropped
+    images, and a backbone that is still learning, are never cached.
     """
 
     attach: str = "entropy"
@@ -248,10 +345,21 @@ class GrowTree(FitDiscriminant):
     cache: bool = True
     kept: list[tuple[Tensor, Tensor]] = field(default_factory=list, init=False)  # the backbone's output for this task
     inputs: Tensor | None = field(default=None, init=False)  # the new node's input, by flip and image
+    _caches = ("kept", "inputs")
+
+    @classmethod
+    def _refusal(cls, net: type, scenario: str, options: dict[str, Any]) -> str | None:
+        if net.__module__ == "models" and not issubclass(net, Tree):
+            return f"{cls.__name__} needs a Tree, not a {net.__name__}. Change the model or the method."
+        if options.get("attach", "entropy") not in ("entropy", "sequence", "parallel") and cls.begin is GrowTree.begin:
+            return f'There is no way to attach by {options["attach"]!r}. Use "entropy", "sequence" or "parallel".'
+        return super()._refusal(net, scenario, options)
 
     def cacheable(self) -> bool:
-        frozen = self.run.net.pretrained or bool(self.run.log["accuracy"]) or self.run.task.head > 0
-        return self.cache and frozen and isinstance(self.run.task.train.images, Tensor)
+        run, feed = self.run, self.run.feed
+        frozen = run.net.pretrained or run.t > 0 or run.task.head > 0
+        varies = feed.crop or feed.crop_padding or feed.augment
+        return self.cache and frozen and not varies and isinstance(run.task.train.images, Tensor)
 
     def maps(self) -> Iterator[tuple[Tensor, Tensor]]:
         if self.cacheable() and not self.kept:
@@ -282,7 +390,7 @@ class GrowTree(FitDiscriminant):
         run, examples = self.run, super().examples()
         if self.cacheable():
             run.net.eval()
-            flips = [self.maps(), backbone_maps(run, examples, mirror=True)][: 1 + run.task.flip]
+            flips = [self.maps(), backbone_maps(run, examples, mirror=True)] if run.task.flip else [self.maps()]
             for flip, batches in enumerate(flips):
                 done = 0
                 for maps, _ in batches:

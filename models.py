@@ -15,8 +15,61 @@ import torchvision
 from torch import Tensor, nn
 from torchvision.ops import stochastic_depth
 
+from errors import InputError
+
 Shape = tuple[int, int, int]
 Weights = dict[str, Tensor]
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": partial(nn.ReLU, inplace=True),
+    "leaky_relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "tanh": nn.Tanh,
+}
+
+
+def _choose(what: str, name: object, choices: dict[Any, Any]) -> Any:
+    if name not in choices:
+        raise InputError(f"There is no {what} {name!r}. Use one of {', '.join(map(repr, choices))}.")
+    return choices[name]
+
+
+def _norm(name: str, channels: int, maps: bool = True) -> nn.Module:
+    """For feature maps, or for flat features, whose instance norm is a layer norm with no parameters."""
+    layers = {
+        "batch": nn.BatchNorm2d if maps else nn.BatchNorm1d,
+        "group": partial(nn.GroupNorm, math.gcd(8, channels)),
+        "layer": partial(nn.GroupNorm, 1) if maps else nn.LayerNorm,
+        "instance": partial(nn.InstanceNorm2d, affine=True)
+        if maps
+        else partial(nn.LayerNorm, elementwise_affine=False),
+        "none": nn.Identity,
+    }
+    return _choose("norm", name, layers)(channels)
+
+
+def _after_layer(channels: int, maps: bool, bn: bool, norm: str, activation: str, dropout: float) -> list[nn.Module]:
+    """The norm, the activation and dropout. `bn` is short for norm="batch"."""
+    norm = norm or ("batch" if bn else "none")
+    layers = [] if norm == "none" else [_norm(norm, channels, maps)]
+    layers.append(_choose("activation", activation, _ACTIVATIONS)())
+    return [*layers, nn.Dropout(dropout)] if dropout else layers
+
+
+def _average_pool(x: Tensor, size: int) -> Tensor:
+    """As with `ceil_mode=True`, whose gradient Inductor gets wrong where the windows do not fit the map."""
+    padding = (0, -x.shape[3] % size, 0, -x.shape[2] % size)
+    if not any(padding):
+        return F.avg_pool2d(x, size)
+    sums, counts = (F.avg_pool2d(F.pad(y, padding), size, divisor_override=1) for y in (x, torch.ones_like(x[:1, :1])))
+    return sums / counts
+
+
+class _AveragePool(nn.AvgPool2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return _average_pool(x, self.kernel_size)  # type: ignore[arg-type]
 
 
 def route(logits_of: Callable[[Tensor, int], Tensor], x: Tensor, head: int | Tensor) -> Tensor:
@@ -30,6 +83,24 @@ def route(logits_of: Callable[[Tensor, int], Tensor], x: Tensor, head: int | Ten
     return logits
 
 
+def _route_at_once(heads: Any, features: Tensor, head: Tensor) -> Tensor:
+    """`route` in one product, with no wait for the device. A head that no row uses gets no gradient, not a zero one."""
+    layers = [heads[h] for h in getattr(head, "_used", None) or head.unique().tolist()]
+    width = max(layer.out_features for layer in layers)
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+    if any(layer.out_features < width for layer in layers):
+        weights = [F.pad(weight, (0, 0, 0, width - len(weight))) for weight in weights]
+        biases = [F.pad(bias, (0, width - len(bias)), value=-math.inf) for bias in biases]
+    logits = F.linear(features, torch.cat(weights), torch.cat(biases)).unflatten(1, (len(layers), width))
+    place = head.new_zeros(len(heads)).index_fill_(0, head, 1).cumsum(0)[head] - 1  # among the heads in use
+    return logits.gather(1, place.view(-1, 1, 1).expand(-1, 1, width)).squeeze(1)
+
+
+def _is_bare(layer: nn.Module) -> bool:
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    return type(layer) is nn.Linear and layer.bias is not None and not hooked
+
+
 class Net(nn.Module):
     """A body that turns images into flat features, and linear heads on those features."""
 
@@ -41,6 +112,8 @@ class Net(nn.Module):
         self.heads = nn.ModuleList(nn.Linear(self.features, classes) for classes in heads)
 
     def forward(self, x: Tensor, head: int | Tensor) -> Tensor:
+        if isinstance(head, Tensor) and all(map(_is_bare, self.heads)):
+            return _route_at_once(self.heads, self.body(x), head)
         return route(lambda features, h: self.heads[h](features), self.body(x), head)
 
 
@@ -64,24 +137,37 @@ def classifier(body: nn.Module, shape: Shape, heads: Sequence[int]) -> Net:
 # Architecture Matters in Continual Learning
 
 
-def mlp(shape: Shape, heads: Sequence[int], width: int, depth: int = 2, bn: bool = False) -> Net:
+def mlp(
+    shape: Shape,
+    heads: Sequence[int],
+    width: int,
+    depth: int = 2,
+    bn: bool = False,
+    norm: str = "",
+    activation: str = "relu",
+    dropout: float = 0.0,
+) -> Net:
     body = nn.Sequential(nn.Flatten())
     for inputs in [math.prod(shape)] + [width] * (depth - 1):
-        body.append(nn.Linear(inputs, width))
-        if bn:
-            body.append(nn.BatchNorm1d(width))
-        body.append(nn.ReLU(inplace=True))
+        body.extend([nn.Linear(inputs, width), *_after_layer(width, False, bn, norm, activation, dropout)])
     return classifier(body, shape, heads)
 
 
-def conv_layer(inputs: int, outputs: int, stride: int = 2, bn: bool = False, pool: str | None = None) -> nn.Sequential:
-    """Convolution, BN and ReLU. With `pool` ("max" or "avg"), pooling shrinks the map in place of the stride."""
-    layer = nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride=1 if pool else stride, padding=1))
-    if bn:
-        layer.append(nn.BatchNorm2d(outputs))
-    layer.append(nn.ReLU(inplace=True))
+def conv_layer(
+    inputs: int,
+    outputs: int,
+    stride: int = 2,
+    bn: bool = False,
+    pool: str | None = None,
+    norm: str = "",
+    activation: str = "relu",
+    dropout: float = 0.0,
+) -> nn.Sequential:
+    """Convolution, norm and activation. With `pool` ("max" or "avg"), pooling takes the place of the stride."""
+    convolution = nn.Conv2d(inputs, outputs, 3, stride=1 if pool else stride, padding=1)
+    layer = nn.Sequential(convolution, *_after_layer(outputs, True, bn, norm, activation, dropout))
     if pool and stride > 1:
-        layer.append({"max": nn.MaxPool2d, "avg": nn.AvgPool2d}[pool](stride, ceil_mode=True))  # type: ignore[call-arg]
+        layer.append(_choose("pool", pool, {"max": nn.MaxPool2d, "avg": _AveragePool})(stride, ceil_mode=True))
     return layer
 
 
@@ -109,13 +195,17 @@ def cnn(
     skip: bool = False,
     gap: bool = False,
     widen_last: int = 1,
+    norm: str = "",
+    activation: str = "relu",
+    dropout: float = 0.0,
 ) -> Net:
     """CNN xN for CIFAR: three layers that each halve the map. `deep` follows each with a stride-1 layer."""
     channels = [shape[0], 32 * width, 64 * width, 128 * width * widen_last]
-    layers = [conv_layer(channels[i], channels[i + 1], bn=bn, pool=pool) for i in range(3)]
+    convolve = partial(conv_layer, bn=bn, norm=norm, activation=activation, dropout=dropout)
+    layers = [convolve(channels[i], channels[i + 1], pool=pool) for i in range(3)]
     if deep:
         for layer, size in zip(layers, channels[1:], strict=True):
-            layer.extend(conv_layer(size, size, stride=1, bn=bn))
+            layer.extend(convolve(size, size, stride=1))
     body = nn.Sequential(SkipLayers(layers, channels)) if skip else nn.Sequential(*layers)
     if gap:
         body.append(nn.AdaptiveAvgPool2d(1))
@@ -130,17 +220,26 @@ class PooledShortcut(nn.Module):
         self.layer = layer
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layer(x) + F.avg_pool2d(x, 2, ceil_mode=True)
+        return self.layer(x) + _average_pool(x, 2)
 
 
 def imagenet_cnn(
-    shape: Shape, heads: Sequence[int], width: int, bn: bool = False, pool: str | None = None, skip: bool = False
+    shape: Shape,
+    heads: Sequence[int],
+    width: int,
+    bn: bool = False,
+    pool: str | None = None,
+    skip: bool = False,
+    norm: str = "",
+    activation: str = "relu",
+    dropout: float = 0.0,
 ) -> Net:
     """CNN xN for ImageNet: three pairs of layers, each of which halves the map."""
     body, inputs = nn.Sequential(), shape[0]
+    convolve = partial(conv_layer, bn=bn, pool=pool, norm=norm, activation=activation, dropout=dropout)
     for outputs in (64 * width, 64 * width, 128 * width):
-        body.append(conv_layer(inputs, outputs, bn=bn, pool=pool))
-        second = conv_layer(outputs, outputs, bn=bn, pool=pool)
+        body.append(convolve(inputs, outputs))
+        second = convolve(outputs, outputs)
         body.append(PooledShortcut(second) if skip else second)
         inputs = outputs
     return classifier(body.append(nn.Flatten()), shape, heads)
@@ -151,32 +250,39 @@ def resnet_body(net: torchvision.models.ResNet, pool: nn.Module) -> nn.Sequentia
     return nn.Sequential(*stem, net.layer1, net.layer2, net.layer3, net.layer4, pool, nn.Flatten())
 
 
-def resnet(shape: Shape, heads: Sequence[int], depth: int, gap: bool = True) -> Net:
+def _torchvision_resnet(depth: int, norm: str, wide: bool = False) -> torchvision.models.ResNet:
+    names = {d: f"wide_resnet{d}_2" for d in (50, 101)} if wide else {d: f"resnet{d}" for d in (18, 34, 50, 101, 152)}
+    return torchvision.models.get_model(_choose("ResNet of depth", depth, names), norm_layer=partial(_norm, norm))
+
+
+def resnet(shape: Shape, heads: Sequence[int], depth: int, gap: bool = True, norm: str = "batch") -> Net:
     """A ResNet for CIFAR: a 3×3 stride-1 stem and no max-pool."""
-    net = torchvision.models.get_model(f"resnet{depth}")
+    net = _torchvision_resnet(depth, norm)
     net.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
     net.maxpool = nn.Identity()
     return classifier(resnet_body(net, net.avgpool if gap else nn.Identity()), shape, heads)
 
 
-def imagenet_resnet(shape: Shape, heads: Sequence[int], depth: int, gap: bool = True, wide: bool = False) -> Net:
+def imagenet_resnet(
+    shape: Shape, heads: Sequence[int], depth: int, gap: bool = True, wide: bool = False, norm: str = "batch"
+) -> Net:
     """The standard ResNet, or WRN-depth-2. Without `gap`, 4×4 average pooling takes its place."""
-    net = torchvision.models.get_model(f"wide_resnet{depth}_2" if wide else f"resnet{depth}")
+    net = _torchvision_resnet(depth, norm, wide)
     if wide:
         for block in [*net.layer1, *net.layer2, *net.layer3, *net.layer4]:
             block.conv3 = nn.Sequential(nn.Dropout(0.1), block.conv3)
-    return classifier(resnet_body(net, net.avgpool if gap else nn.AvgPool2d(4, ceil_mode=True)), shape, heads)
+    return classifier(resnet_body(net, net.avgpool if gap else _AveragePool(4, ceil_mode=True)), shape, heads)
 
 
 class WideBlock(nn.Module):
     """The pre-activation block of Wide Residual Networks."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, norm: str = "batch") -> None:
         super().__init__()
-        self.activate = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(inplace=True))
+        self.activate = nn.Sequential(_norm(norm, inputs), nn.ReLU(inplace=True))
         self.residual = nn.Sequential(
             nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
-            nn.BatchNorm2d(outputs),
+            _norm(norm, outputs),
             nn.ReLU(inplace=True),
             nn.Dropout(0.1),
             nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
@@ -188,14 +294,16 @@ class WideBlock(nn.Module):
         return self.residual(activated) + (x if self.project is None else self.project(activated))
 
 
-def wrn(shape: Shape, heads: Sequence[int], depth: int, width: int) -> Net:
+def wrn(shape: Shape, heads: Sequence[int], depth: int, width: int, norm: str = "batch") -> Net:
+    if depth < 10 or (depth - 4) % 6:
+        raise InputError(f"There is no WRN of depth {depth}. Use 10, 16, 22 or another of the form 6n + 4.")
     inputs = 16 * width
     body = nn.Sequential(nn.Conv2d(shape[0], inputs, 3, padding=1, bias=False))
     for outputs in (16 * width, 32 * width, 64 * width):
         for _ in range((depth - 4) // 6):
-            body.append(WideBlock(inputs, outputs, stride=outputs // inputs))
+            body.append(WideBlock(inputs, outputs, stride=outputs // inputs, norm=norm))
             inputs = outputs
-    body.extend(nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+    body.extend(nn.Sequential(_norm(norm, inputs), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()))
     return classifier(body, shape, heads)
 
 
@@ -209,6 +317,8 @@ def vit(
     patch: int = 4,
     pre_logits: bool = True,
 ) -> Net:
+    if width % attention_heads:
+        raise InputError(f"{attention_heads} attention heads do not divide a width of {width}. Change either.")
     body = torchvision.models.VisionTransformer(
         shape[1], patch, depth, attention_heads, width, hidden, representation_size=width if pre_logits else None
     )

@@ -1,29 +1,35 @@
 """Rows × seeds turned into jobs: what each run is called, what it trains on, and roughly what it costs."""
 
 import argparse
+import itertools
+import math
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.flop_counter import FlopCounterMode
 
+import checks
 import flags as command_line
 import keys
 import sources
 import store
+import variations
 import weights
 from batches import Task
-from common import Benchmark, Row, Table, head_sizes, make_tasks
+from common import Benchmark, Measure, Row, Table, _weights_of, head_sizes, make_tasks
 from errors import InputError
 from hardware import Hardware
+from identity import _SHARED, _is_library_file, _unbind
 from keys import _Identity
 from methods import Cumulative, Joint, Memory
-from models import Growing, Shape
+from models import Growing, Shape, Tree
 from sources import Data
 from streams import _reader
 
@@ -40,6 +46,7 @@ class Size(NamedTuple):
 class _Network(NamedTuple):
     size: Size
     batch_norm: bool  # it normalises by the batch in training
+    kind: type
 
 
 @dataclass
@@ -58,6 +65,10 @@ class Entry:
     digest: str | None = None  # of its data and weights, once they are read
     shared: bool = False  # its runs are data-parallel
     earlier: list[str] = field(default_factory=list)  # what the folder holds in place of its runs
+    point: dict[str, Any] = field(default_factory=dict)  # the values that tell it from the row's other entries
+    mine: bool = False  # it is not a paper's row on that paper's data
+    command: list[str] = field(default_factory=list)  # in a search, the flags that run it on the test split
+    test_sizes: dict[int, list[int]] = field(default_factory=dict)  # by seed, once the data is read
 
     @property
     def every_record(self) -> list[store.Record]:
@@ -70,10 +81,8 @@ class Entry:
     @property
     def _network(self) -> _Network:
         classes = tuple(task.classes for task in self.tasks)
-        try:
+        with checks._naming(self.row):
             return _inspect(self.row.model, self.row.benchmark.shape, tuple(head_sizes(self.tasks)), classes)
-        except InputError as error:
-            raise InputError(f'The network of "{self.row.name}" {error}') from None
 
     def _experiment(self, processes: int) -> int:
         """BN sees only one process's part of a batch, so with BN each number of processes is another experiment."""
@@ -92,6 +101,8 @@ class Job:
     identity: _Identity = field(default_factory=_Identity)
     processes: int | None = None  # that share the run, if their number changes the experiment
     earlier_reads: dict[str, str] = field(default_factory=dict)  # from before it was resumed
+    measures: Sequence[Measure] = ()
+    keeps: Sequence[str] = ()  # "models" and "trees", if its network is wanted there
 
     def _names(self) -> list[str]:
         """What its record or checkpoint may be called."""
@@ -104,7 +115,8 @@ class Job:
 
     @property
     def label(self) -> str:
-        return f"{self.row.name}{', joint' * (self.row.method is Joint)}, seed {self.seed}"
+        joint = ", joint" if self.row.method is Joint else ""
+        return f"{self.row.name}{joint}, seed {self.seed}"
 
 
 @cache
@@ -127,7 +139,7 @@ def _inspect(
     for device in ("meta", "cpu"):
         try:
             with torch.device(device):
-                net = model(shape, list(heads))
+                checks._check_network(net := model(shape, list(heads)))
                 if isinstance(net, Growing):
                     for count in classes:
                         net.grow(count)
@@ -137,19 +149,38 @@ def _inspect(
             trained = sum(p.numel() for p in net.parameters() if p.grad is not None)
             params = sum(p.numel() for p in net.parameters())
             size = Size(params, trained, getattr(net, "features", None), counter.get_total_flops() // 2)
-            return _Network(size, any(isinstance(m, _BatchNorm) and m.training for m in net.train().modules()))
-        except (RuntimeError, ValueError, AssertionError) as error:
+            by_batch = any(isinstance(m, _BatchNorm) and m.training for m in net.train().modules())
+            return _Network(size, by_batch, type(net))
+        except InputError:
+            raise
+        except (RuntimeError, ValueError, AssertionError, TypeError) as error:
+            if device == "cpu" and _is_the_users(error):
+                raise
             cause = str(error).partition("\n")[0]
-    raise InputError(f"does not take {'×'.join(map(str, shape))} images ({cause}). Change the model or --image-size.")
+    size_text = "×".join(map(str, shape))
+    raise InputError(f"its network does not take {size_text} images ({cause}). Change the model or --image-size.")
+
+
+def _is_the_users(error: Exception) -> bool:
+    """Whether the last code that is no library's is not ours either, so that a traceback is the best help."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    last = [frame for frame in frames if not _is_library_file(frame.f_code.co_filename)][-1:]
+    return any(frame.f_globals.get("__name__") not in (*_SHARED, "plan", "checks") for frame in last)
 
 
 def cost_of(row: Row, size: Size, tasks: Sequence[Task]) -> float:
     """In FLOPs, with a step's update and overhead counted as the FLOPs that take as long."""
-    images = [len(task.train) for task in tasks[: row.benchmark.tasks]]
-    method = row.method.func if isinstance(row.method, partial) else row.method
-    passes = (len(images) + 1) / 2 if method is Cumulative else 1 + (Memory in getattr(method, "__mro__", ()))
+    images, batch = [len(task.train) for task in tasks[: row.benchmark.tasks]], row.training.batch_size
+    method, _, options = _unbind(row.method)
+    kinds, total = getattr(method, "__mro__", ()), float(sum(images))
+    if method is Cumulative:
+        total = sum(itertools.accumulate(images))
+    recalled = 0.0  # images from a memory
+    for t in range(1, len(images)) if Memory in kinds else []:
+        stored = min(options.get("budget") or math.inf, sum(min(n, options.get("per_task") or n) for n in images[:t]))
+        recalled += images[t] / batch * min(stored, options.get("reference_size") or batch)
     step = 6e7 + 200 * size.trained
-    return passes * max(1, row.training.epochs) * sum(images) * (size.flops + step / row.training.batch_size)
+    return max(1, row.training.epochs) * ((total + recalled) * size.flops + total / batch * step)
 
 
 def key_of(row: Row) -> str:
@@ -162,23 +193,56 @@ def variants(table: Table, row: Row) -> dict[str, Row]:
     return {"runs": row} | ({"joint_runs": replace(row, method=Joint)} if joint else {})
 
 
+def _variations(table: Table, own: Row, flags: argparse.Namespace) -> list[tuple[Row, dict[str, Any], dict[str, Any]]]:
+    """Each row that --set and --search make of `own`, with all that --set gave it, and the values that vary."""
+    row = command_line.override(own, flags)
+    points = variations._points(row, flags.axes)
+    varying = [name for name, values in flags.axes.items() if len(values) > 1]
+    if flags.search and not varying:
+        found = command_line.candidates(table, own, variations._apply(row, points[0]), flags)
+        axes = [name for name in vars(row.training) if len({getattr(each.training, name) for each in found}) > 1]
+        return [(each, points[0], {name: getattr(each.training, name) for name in axes}) for each in found]
+    if flags.search:
+        first = points[0] | {name: variations._value(row, name) for name in varying}
+        points = [first, *(point for point in points if variations._words(point) != variations._words(first))]
+    rows = [variations._apply(row, point) for point in points]
+    rows = [command_line._held_out(table, each) for each in rows] if flags.search else rows
+    return [(each, point, {name: point[name] for name in varying}) for each, point in zip(rows, points, strict=True)]
+
+
+def _outlined(own: Row, row: Row) -> tuple[Row, list[Task]]:
+    """A limit of as many tasks as the stream has is no limit. A folder's classes are not known before it is read."""
+    if not all(name in sources.NAMES for name in row.benchmark.datasets):
+        size, first = own.benchmark.classes_per_task, own.benchmark.first_task
+        return row, outline(replace(row.benchmark, classes_per_task=size, first_task=first, class_order=None))
+    tasks = outline(row.benchmark)
+    return replace(row, benchmark=replace(row.benchmark, tasks=None)) if row.benchmark.tasks == len(
+        tasks
+    ) else row, tasks
+
+
 def entries(table: Table, flags: argparse.Namespace) -> list[Entry]:
     """The rows that the flags ask for, and the keys of their runs. Needs no data."""
     found, identify = [], keys._identifier()
     for own in command_line.select(table.rows, flags.rows):
-        row, paper_tasks = command_line.override(own, flags), len(outline(own.benchmark))
-        if all(name in sources.NAMES for name in row.benchmark.datasets):
-            tasks = outline(row.benchmark)
-            if row.benchmark.tasks == len(tasks):
-                row = replace(row, benchmark=replace(row.benchmark, tasks=None))
-        else:
-            tasks = outline(replace(row.benchmark, classes_per_task=own.benchmark.classes_per_task))
-        departures = command_line.departures(own, row)
-        for each in command_line.candidates(table, own, row, flags) if flags.search else [row]:
-            identities = {kind: identify(variant) for kind, variant in variants(table, each).items()}
+        for row, given, point in _variations(table, own, flags):
+            checks._check_row(row := replace(row, name=", ".join([own.name, *variations._words(point)])))
+            with checks._naming(row):
+                row, tasks = _outlined(own, row)
+            pinned = {name: value for name, value in given.items() if not (flags.search and name in point)}
+            asked, _ = _outlined(own, variations._apply(command_line.override(own, flags), pinned))
+            departures = command_line.departures(own, asked) + variations._keyword_changes(own, pinned)
+            measures = {"runs": table.measures, "joint_runs": ()}
+            identities = {kind: identify(each, measures[kind]) for kind, each in variants(table, row).items()}
+            identities["runs"].rows.append(own.name)
             own_keys = {kind: identity.key for kind, identity in identities.items()}
-            entry = Entry(own, each, tasks, departures, paper_tasks, own_keys, identities=identities)
-            entry.shared = flags.data_parallel
+            entry = Entry(own, row, tasks, departures, len(outline(own.benchmark)), own_keys, identities=identities)
+            entry.shared, entry.point = flags.data_parallel, point
+            other_data = row.benchmark.datasets != own.benchmark.datasets and "generated" not in row.benchmark.datasets
+            entry.mine = not own.published or other_data or bool(pinned and departures)
+            kept = command_line._without(flags.words, ["--search", "--set", "--rows", "--seeds"])
+            values = variations._words(given | point)
+            entry.command = [*kept, "--rows", own.name, *(["--set", *values] if values else [])]
             found.append(entry)
     return found
 
@@ -198,7 +262,7 @@ load_weights = cache(weights.load)
 def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware: Hardware) -> list[Job]:
     """Read the data and the weights, check every stream, and list each distinct run once, the cheapest first."""
     sets_of = _reader(flags.data_dir, flags.out / "cache" if store._writable(flags.out) else None, hardware.device)
-    digest_weights = cache(lambda name: weights.digest(load_weights(name)) if name else "")
+    weight_digests: dict[int, str] = {}  # by the id of the weights, which are loaded once
 
     @cache
     def stream(benchmark: Benchmark, seed: int) -> tuple[list[Data], list[Task]]:
@@ -211,7 +275,11 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
 
     found: dict[str, Job] = {}
     for entry in planned:
-        weights_digest = digest_weights(entry.row.weights)
+        weights_digest = ""
+        if entry.row.weights:
+            if id(loaded := _weights_of(entry.row)) not in weight_digests:
+                weight_digests[id(loaded)] = weights.digest(loaded)
+            weights_digest = weight_digests[id(loaded)]
         for seed in flags.seeds:
             try:
                 sets, tasks = stream(entry.row.benchmark, seed)
@@ -220,7 +288,9 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
                     raise
                 entry.skipped = str(error)
                 break
-            entry.tasks = tasks
+            entry.tasks, entry.test_sizes[seed] = tasks, [len(task.test) for task in tasks]
+            checks._check_tasks(entry.row, tasks, head_sizes(tasks))
+            checks._check_pairing(entry.row, entry._network.kind)
             if flags.preset == "smoke" and (entry.size.trained > SMOKE_PARAMETERS or entry.size.flops > SMOKE_FLOPS):
                 entry.skipped = "Too large for --preset smoke: checked on the meta device only."
                 break
@@ -231,6 +301,12 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
                 name = store.run_id(entry.keys[kind], seed, hardware.precision, entry.digest)
                 cost = cost_of(row, entry.size, tasks)
                 job = Job(name, row, seed, sets, entry.size, cost, notes, entry.identities[kind], processes)
+                job.measures = table.measures if kind == "runs" else ()
+                wanted = {
+                    "models": flags.save_models,
+                    "trees": flags.save_trees and issubclass(entry._network.kind, Tree),
+                }
+                job.keeps = [folder for folder in wanted if wanted[folder]]
                 found.setdefault(name, job)
     return sorted(found.values(), key=lambda job: job.cost)
 
@@ -253,6 +329,8 @@ def collect(planned: list[Entry], paths: Sequence[Path]) -> None:
             and (entry.shared or entry._experiment(record["processes"]) == 1)
         ]
         found.sort(key=lambda item: item[1]["finished"])
+        latest = found and found[-1][2]
+        found.sort(key=lambda item: -len(item[1].get("identity", {}).get("measures", {})))  # the plainest wins
         for kind in entry.identities:
-            newest = {r["seed"]: r for k, r, experiment in found if k == kind and experiment == found[-1][2]}
+            newest = {r["seed"]: r for k, r, experiment in found if k == kind and experiment == latest}
             entry.records[kind] = [record for _, record in sorted(newest.items())]

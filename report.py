@@ -1,15 +1,15 @@
-"""Run records turned into a summary, and the summary into the terminal's table, JSON, Markdown, CSV and LaTeX."""
+"""Run records turned into a summary, and the summary into a report's table and files."""
 
-import csv
-import io
 import json
-import re
+import math
+import os
+import shlex
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from tabulate import tabulate
@@ -17,10 +17,24 @@ from tabulate import tabulate
 import figures
 import history
 import store
+import variations
 import verdicts
-from common import Claim, Summary, Table, average_accuracy, forgetting, learning_accuracy
+from common import (
+    Claim,
+    Column,
+    Measure,
+    Summary,
+    Table,
+    average_accuracy,
+    backward_transfer,
+    final_accuracy,
+    forgetting,
+    incremental_accuracy,
+    learning_accuracy,
+)
 from flags import settings
 from plan import Entry
+from sheets import LATEX, Sheet, as_csv, escape_latex, escape_markdown, latex, markdown, printable, tabulated
 
 _FORMAT = 1
 LABELS = {
@@ -29,19 +43,18 @@ LABELS = {
     "learning_accuracy": "Learning accuracy",
     "joint_accuracy": "Joint accuracy",
     "bn_drift": "BN drift",
+    "incremental_accuracy": "Incremental accuracy",
+    "final_accuracy": "Final accuracy",
+    "backward_transfer": "Backward transfer",
 }
+_BY_SIZE = {"incremental_accuracy": incremental_accuracy, "final_accuracy": final_accuracy}
+_BEST = dict.fromkeys(LABELS, "max") | {"forgetting": "min", "bn_drift": ""}
+_RESERVED = (
+    *LABELS,
+    *("name", "params", "features", "settings", "departures", "notes", "failed", "published", "runs", "joint_runs"),
+    *("verdict", "own", "of", "set", "seeds", "loss", "epoch_loss"),
+)
 OF_MATRIX = {"average_accuracy": average_accuracy, "forgetting": forgetting, "learning_accuracy": learning_accuracy}
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "×": r"$\times$", "−": "$-$", "λ": r"$\lambda$"}
-LATEX |= {c: "\\" + c for c in "&%$#_{}"} | {c: "{" + c + "}" for c in "[]*"}
-
-
-class Sheet(NamedTuple):
-    """A table as text, and the lines below it."""
-
-    headers: list[str]
-    cells: list[list[str]]
-    lines: list[str]
 
 
 def bn_drift(layers: Sequence[dict[str, list[float]]]) -> float:
@@ -56,8 +69,27 @@ def by_seed(row: dict[str, Any], metric: str) -> dict[int, float]:
         return {run["seed"]: average_accuracy(run["accuracy"]) for run in row.get("joint_runs", [])}
     if metric == "bn_drift":
         return {run["seed"]: bn_drift(run["batch_norm"]) for run in row["runs"] if "batch_norm" in run}
-    whole = [run for run in row["runs"] if metric == "average_accuracy" or len(run["accuracy"]) == run["tasks"]]
-    return {run["seed"]: OF_MATRIX[metric](run["accuracy"]) for run in whole}
+    if metric not in LABELS:
+        values = {run["seed"]: run.get("columns", {}).get(metric) for run in row["runs"]}
+        return {seed: value for seed, value in values.items() if value is not None}
+    at_the_end = metric in ("average_accuracy", "final_accuracy")  # all that joint training has
+    whole = [run for run in row["runs"] if at_the_end or len(run["accuracy"]) == run["tasks"]]
+    if metric in _BY_SIZE:
+        return {r["seed"]: _BY_SIZE[metric](r["accuracy"], r["test_sizes"]) for r in whole if "test_sizes" in r}
+    return {run["seed"]: OF_MATRIX.get(metric, backward_transfer)(run["accuracy"]) for run in whole}
+
+
+def _own_columns(table: Table) -> list[Column | Measure]:
+    return [*(m for m in table.measures if m.reduce), *(c for c in table.columns if not isinstance(c, str))]
+
+
+def _column_of(run: store.Record, column: Column | Measure) -> float | None:
+    if isinstance(column, Column):
+        value = column.function(run)
+    else:
+        values = [value for _, value in run.get("curves", {}).get(column.name, [])]
+        value = column.reduce(values) if column.reduce and values and None not in values else None
+    return None if value is None or not math.isfinite(value) else float(value)
 
 
 def mean_and_spread(values: Sequence[float]) -> dict[str, float | None]:
@@ -65,12 +97,17 @@ def mean_and_spread(values: Sequence[float]) -> dict[str, float | None]:
 
 
 def notes_on(entry: Entry, records: list[store.Record]) -> list[str]:
-    notes = [entry.own.note, entry.skipped, *([] if records else entry.earlier)]
+    quoted = entry.own.published and not entry.mine  # a published row's note is about its published numbers
+    notes = [
+        entry.own.note if quoted or not entry.own.published else "",
+        entry.skipped,
+        *([] if records else entry.earlier),
+    ]
     if entry.row.benchmark.holdout:
         notes.append("Tested on held-out training images.")
     if entry.row.weights:
         notes.append(f"Pretrained weights: {settings(entry.row)['weights']}.")
-    if entry.own.published and verdicts.impossible(entry.own.published, entry.paper_tasks):
+    if quoted and entry.own.published and verdicts.impossible(entry.own.published, entry.paper_tasks):
         notes.append("No run can match all three published numbers: the forgetting is less than the other two force.")
     for kind, found in entry.records.items() if records else []:
         notes += [entry.identities[kind].adoption(record, record["id"]) for record in found]
@@ -82,7 +119,7 @@ def notes_on(entry: Entry, records: list[store.Record]) -> list[str]:
     return [note for note in dict.fromkeys(notes) if note]
 
 
-def summarise_row(entry: Entry, metrics: Sequence[str]) -> dict[str, Any]:
+def summarise_row(entry: Entry, metrics: Sequence[str], columns: Sequence[Column | Measure] = ()) -> dict[str, Any]:
     records, published = entry.every_record, entry.own.published
     hidden = ("format", "row", "settings", "status", "params", "data_notes", "identity", "remarks")
     departures = [*entry.departures, *(note for record in records for note in record["data_notes"])]
@@ -97,13 +134,21 @@ def summarise_row(entry: Entry, metrics: Sequence[str]) -> dict[str, Any]:
         "notes": notes_on(entry, records),
         "failed": [{"seed": r["seed"], "cause": r["cause"]} for r in records if r["status"] != "done"],
         "published": None,
+        "own": entry.mine,
+        "of": entry.own.name,
+        "set": entry.point,
     }
     for kind, found in entry.records.items():
         row[kind] = [{key: r[key] for key in r if key not in hidden} for r in found if r["status"] == "done"]
+    for run in row["runs"]:
+        if run["seed"] in entry.test_sizes:  # a record of format 1 has none
+            run.setdefault("test_sizes", entry.test_sizes[run["seed"]][: run["tasks"]])
+        if columns:
+            run["columns"] = {column.name: _column_of(run, column) for column in columns}
     values: dict[str, Sequence[float]] = {metric: list(by_seed(row, metric).values()) for metric in metrics}
     row |= {metric: mean_and_spread(values[metric]) for metric in metrics}
     if published:
-        numbers = {metric: value for metric in metrics if (value := getattr(published, metric, None))}
+        numbers = {metric: value for metric in metrics if (value := published._asdict().get(metric))}
         row["published"] = {metric: {"mean": mean, "std": std} for metric, (mean, std) in numbers.items()}
         row["published"] |= {
             "params": published.params,
@@ -118,29 +163,80 @@ def summarise_row(entry: Entry, metrics: Sequence[str]) -> dict[str, Any]:
     return row
 
 
-def summarise_claim(claim: Claim, rows: dict[str, dict[str, Any]], entries: dict[str, Entry]) -> dict[str, Any]:
+def summarise_claim(
+    claim: Claim, rows: dict[str, dict[str, Any]], entries: dict[str, Entry], percent: bool = True
+) -> dict[str, Any]:
+    """The seeds that survive are a biased sample, so a failed one leaves the claim undecided."""
     lower, higher = (by_seed(rows[name], claim.metric) for name in (claim.lower, claim.higher))
     differences = [higher[seed] - lower[seed] for seed in lower if seed in higher]
     spreads = [
-        verdicts.seed_spread(entries[name].own.published, claim.metric)
+        verdicts.seed_spread(None if rows[name].get("own") else entries[name].own.published, claim.metric)
         or (stdev(ours.values()) if len(ours) > 1 else 0)
         for name, ours in ((claim.lower, lower), (claim.higher, higher))
     ]
-    images = min((run["test_images"] for run in rows[claim.lower]["runs"]), default=1)
-    verdict = verdicts.judge_claim(differences, max(spreads), images, claim.within) if differences else "not run"
-    verdict += " (one seed)" * (len(differences) == 1)
-    return claim._asdict() | {"seeds": len(differences), "difference": mean_and_spread(differences), "verdict": verdict}
+    images = min((run["test_images"] for name in (claim.lower, claim.higher) for run in rows[name]["runs"]), default=1)
+    failed = {
+        name: [f["seed"] for f in rows[name]["failed"]]
+        for name in (claim.lower, claim.higher)
+        if rows[name].get("failed")
+    }
+    if failed or not differences:
+        verdict = "undecided" if failed else "not run"
+    else:
+        verdict = verdicts.judge_claim(differences, max(spreads), images, claim.within, percent)
+    verdict += " (one seed)" if len(differences) == 1 else ""
+    found = {"seeds": len(differences), "difference": mean_and_spread(differences), "verdict": verdict}
+    return claim._asdict() | found | {"failed": failed}
+
+
+def _claims(table: Table, planned: Sequence[Entry]) -> list[Claim]:
+    """Under --set, a claim is made once for each combination."""
+    names, found = {entry.row.name for entry in planned}, []
+    for suffix in dict.fromkeys(entry.row.name.removeprefix(entry.own.name) for entry in planned):
+        found += [
+            c._replace(text=c.text + suffix, lower=c.lower + suffix, higher=c.higher + suffix) for c in table.claims
+        ]
+    return [claim for claim in found if {claim.lower, claim.higher} <= names]
+
+
+def _shared_seeds(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """The means over the seeds that every finished row has, if the rows differ in their seeds."""
+    seeds = {row["name"]: {run["seed"] for run in row["runs"]} for row in rows if row["runs"]}
+    if len(set(map(frozenset, seeds.values()))) < 2:
+        return None
+    shared, means = set.intersection(*seeds.values()), {}
+    for row in (row for row in rows if row["runs"] and shared):
+        part = {"runs": [run for run in row["runs"] if run["seed"] in shared]}
+        means[row["name"]] = {m: mean_and_spread(list(by_seed(part, m).values()))["mean"] for m in OF_MATRIX}
+    return {"seeds": sorted(shared), "means": means}
+
+
+def _title(table: Table, planned: Sequence[Entry]) -> str:
+    """The script's own names its data, so it does not suit other data."""
+    other = [e for e in planned if e.row.benchmark.datasets != e.own.benchmark.datasets and e.mine]
+    if not other or "generated" in other[0].row.benchmark.datasets:
+        return table.title
+    return f"{table.name} on {figures.data_title({'settings': settings(other[0].row)})}"
 
 
 def summarise(table: Table, planned: Sequence[Entry]) -> Summary:
-    metrics = [*OF_MATRIX, *(column for column in table.columns if column in LABELS)]
-    rows = {entry.row.name: summarise_row(entry, metrics) for entry in planned}
-    entries = {entry.row.name: entry for entry in planned}
-    claims = [
-        summarise_claim(claim, rows, entries) for claim in table.claims if {claim.lower, claim.higher} <= set(rows)
-    ]
-    about = {"format": _FORMAT, "name": table.name, "title": table.title, "metrics": metrics}
-    return about | {"columns": list(table.columns), "rows": list(rows.values()), "claims": claims}
+    columns = _own_columns(table)
+    named = [column for column in table.columns if isinstance(column, str)]
+    metrics = list(dict.fromkeys([*OF_MATRIX, *(c for c in named if c in LABELS), *(c.name for c in columns)]))
+    rows = {entry.row.name: summarise_row(entry, metrics, columns) for entry in planned}
+    entries, plain = {entry.row.name: entry for entry in planned}, [c.name for c in columns if not c.percent]
+    return {
+        "format": _FORMAT,
+        "name": table.name,
+        "title": _title(table, planned),
+        "metrics": metrics,
+        "not_percent": plain,
+        "best": {column.name: getattr(column.best, "__name__", "") for column in columns},
+        "columns": named,
+        "rows": list(rows.values()),
+        "shared_seeds": _shared_seeds(list(rows.values())),
+        "claims": [summarise_claim(c, rows, entries, c.metric not in plain) for c in _claims(table, planned)],
+    }
 
 
 def summarise_search(table: Table, planned: Sequence[Entry]) -> Summary:
@@ -148,28 +244,45 @@ def summarise_search(table: Table, planned: Sequence[Entry]) -> Summary:
     rows: dict[str, dict[str, Any]] = {}
     for entry in planned:
         found = summarise_row(entry, ["average_accuracy"])
-        row = rows.setdefault(found["name"], {key: found[key] for key in ("name", "departures")} | {"candidates": []})
+        about = {"name": entry.own.name, "departures": found["departures"], "own": found["own"], "candidates": []}
+        row = rows.setdefault(entry.own.name, about)
         row["notes"], row["failed"] = notes_on(entry, []), []
-        kept = {key: found[key] for key in ("average_accuracy", "failed")}
-        row["candidates"].append({"settings": asdict(entry.row.training)} | kept)
+        mixed = [
+            word
+            for r in entry.every_record[:1]
+            if r["precision"] != "fp32"
+            for word in ("--mixed_precision", r["precision"])
+        ]
+        script = Path(table.script)
+        start = [os.path.relpath(script)] if "site-packages" not in script.parts else ["-m", script.stem]
+        candidate = {key: found[key] for key in ("average_accuracy", "failed", "set")}
+        candidate["command"] = shlex.join(["accelerate", "launch", *mixed, *start, *entry.command])
+        row["candidates"].append({"settings": asdict(entry.row.training) | entry.point} | candidate)
     for row in rows.values():
         done = [c for c in row["candidates"] if not c["failed"] and c["average_accuracy"]["mean"] is not None]
         row["paper"] = row["candidates"][0]
         row["chosen"] = max(done, key=lambda candidate: candidate["average_accuracy"]["mean"], default=None)
         row["failed"] = [] if done else row["paper"]["failed"]  # that some rates diverge is what a search finds out
-    title = f"Search on held-out training images. {table.title}"
+    title = f"Search on held-out training images. {_title(table, planned)}"
     return {"format": _FORMAT, "name": f"{table.name}-search", "title": title, "rows": list(rows.values())}
 
 
-def show(value: dict[str, float | None] | None, published: bool = False) -> str:
-    """Ours to one decimal, and published values to the two that some have."""
-    numbers = [number for number in (value or {}).values() if number is not None]
-    return " ± ".join(str(round(float(number), 2)) if published else f"{number:.1f}" for number in numbers)
+def show(value: dict[str, float | None] | None, published: bool = False, percent: bool = True) -> str:
+    """Ours to one decimal, published values to the two that some have, and other units to three digits."""
+    numbers = [float(number) for number in (value or {}).values() if number is not None]
+    if published:
+        return " ± ".join(str(round(number, 2)) for number in numbers)
+    return " ± ".join(f"{number:z.1f}" if percent else f"{number:z.3g}" for number in numbers)
 
 
 def row_notes(row: dict[str, Any]) -> list[str]:
-    departs = f"Departs from the protocol, so it gets no verdict: {'; '.join(row['departures'])}."
-    return [departs] * bool(row["departures"]) + row["notes"]
+    start = "Changed from the script" if row.get("own") else "Departs from the protocol, so it gets no verdict"
+    varied = tuple(f"{name.rpartition('.')[2].replace('_', ' ')} " for name in row.get("set", {}))
+    # The name of a user's own row says what --set varies, and the title says which data it has.
+    shown = [
+        d for d in row["departures"] if not (row.get("own") and d.replace("_", " ").startswith(("data ", *varied)))
+    ]
+    return [f"{start}: {'; '.join(shown)}.", *row["notes"]] if shown else row["notes"]
 
 
 def footnotes(rows: Sequence[dict[str, Any]]) -> tuple[list[str], list[str]]:
@@ -183,42 +296,76 @@ def footnotes(rows: Sequence[dict[str, Any]]) -> tuple[list[str], list[str]]:
     return marks, everywhere + [f"Note {number}: {note}" for note, number in numbers.items()]
 
 
-def claim_line(claim: dict[str, Any]) -> str:
-    line = f"{claim['verdict'].capitalize()}: {claim['text']}."
-    gap = f"{LABELS[claim['metric']]} of {claim['higher']} less that of {claim['lower']}: {show(claim['difference'])}."
-    return f"{line} {gap}" if claim["seeds"] else line
+def claim_line(claim: dict[str, Any], percent: bool = True) -> str:
+    parts = [f"{claim['verdict'].capitalize()}: {claim['text']}."]
+    if claim["seeds"]:
+        label, gap = LABELS.get(claim["metric"], claim["metric"]), show(claim["difference"], percent=percent)
+        parts.append(f"{label} of {claim['higher']} less that of {claim['lower']}: {gap}.")
+    for name, seeds in claim.get("failed", {}).items():
+        parts.append(f"Failed seeds of {name}: {', '.join(map(str, seeds))}.")
+    return " ".join(parts)
+
+
+def _seeds_line(shared: dict[str, Any]) -> str:
+    line = "The rows have different seeds, and so different class orders."
+    if not shared["seeds"]:
+        return f"{line} No seed is common to all."
+    means = [
+        f"{name} {' / '.join(show({'': v}) or '-' for v in each.values())}" for name, each in shared["means"].items()
+    ]
+    return f"{line} Over the seeds that all have ({', '.join(map(str, shared['seeds']))}): {'; '.join(means)}."
+
+
+def _quoted(row: dict[str, Any]) -> dict[str, Any]:
+    return {} if row.get("own") else row["published"] or {}
 
 
 def sheet(summary: Summary) -> Sheet:
-    rows, metrics, features = summary["rows"], summary["metrics"], "features" in summary["columns"]
+    rows, metrics, plain = summary["rows"], summary["metrics"], summary.get("not_percent", [])
     marks, lines = footnotes(rows)
-    cells = []
-    for row, mark in zip(rows, marks, strict=True):
-        paper = row["published"] or {}
-        pairs = [(f"{row['params'] / 1e6:.2f}", str(paper.get("params") or ""))]
-        pairs += [(show(row[metric]), show(paper.get(metric), published=True)) for metric in metrics]
-        params, *values = (f"{ours or '-'} ({theirs})" if theirs else ours or "-" for ours, theirs in pairs)
-        width = [str(row["features"])] * features
-        cells.append([row["name"], params, *width, *values, str(len(row["runs"])), row["verdict"] or "-", mark])
-    headers = ["Row", "Params, M", *["Features"] * features, *(LABELS[m] for m in metrics), "Seeds", "Verdict", "Notes"]
-    legend = "Percent, as mean ± standard deviation over seeds. Published values are in brackets."
-    return Sheet(headers, cells, [legend, *lines, *map(claim_line, summary["claims"])])
+
+    def cell(ours: str, theirs: object) -> str:
+        return f"{ours or '-'} ({theirs})" if theirs else ours or "-"
+
+    columns = {"Row": [row["name"] for row in rows]}
+    columns["Params, M"] = [cell(f"{row['params'] / 1e6:.2f}", _quoted(row).get("params")) for row in rows]
+    if "features" in summary["columns"]:
+        columns["Features"] = [str(row["features"]) for row in rows]
+    headers, cells, bold = list(columns), list(columns.values()), set()
+    for metric in metrics:
+        ours = [show(row[metric], percent=metric not in plain) for row in rows]
+        means = {line: float(text.split()[0]) for line, text in enumerate(ours) if text and not rows[line]["failed"]}
+        if (best := {"max": max, "min": min}.get((_BEST | summary.get("best", {}))[metric])) and len(means) > 1:
+            bold |= {(line, len(headers)) for line, mean in means.items() if mean == best(means.values())}
+        headers.append(LABELS.get(metric, metric))
+        cells.append(
+            [cell(text, show(_quoted(r).get(metric), published=True)) for text, r in zip(ours, rows, strict=True)]
+        )
+    last = {"Seeds": [str(len(row["runs"])) for row in rows], "Verdict": [row["verdict"] or "-" for row in rows]}
+    if not any(_quoted(row) for row in rows):
+        del last["Verdict"]
+    legend = f"{'Accuracies in percent' if plain else 'Percent'}, as mean ± standard deviation over seeds."
+    lines.insert(0, f"{legend} Published values are in brackets." if "Verdict" in last else legend)
+    if summary.get("shared_seeds"):
+        lines.append(_seeds_line(summary["shared_seeds"]))
+    lines += [claim_line(claim, claim["metric"] not in plain) for claim in summary["claims"]]
+    by_line = [list(line) for line in zip(*cells, *last.values(), marks, strict=True)]
+    return Sheet([*headers, *last, "Notes"], by_line, lines, frozenset(bold))
 
 
 def search_sheet(summary: Summary) -> Sheet:
     marks, lines = footnotes(summary["rows"])
     cells = []
     for row, mark in zip(summary["rows"], marks, strict=True):
-        tried = [candidate["settings"] for candidate in row["candidates"]]
-        axes = [name for name in tried[0] if any(other[name] != tried[0][name] for other in tried)]
         cells.append([row["name"]])
         for candidate in (row["chosen"], row["paper"]):
-            values = ", ".join(f"{name} {candidate['settings'][name]:g}" for name in axes) if candidate else "not run"
-            cells[-1] += [values, show(candidate["average_accuracy"]) if candidate else ""]
-        done = sum(c["average_accuracy"]["mean"] is not None for c in row["candidates"])
-        cells[-1] += [f"{done}, {sum(bool(c['failed']) for c in row['candidates'])}, {len(tried)}", mark]
-    headers = ["Row", "Chosen", "Its accuracy", "The paper's", "Its accuracy", "Done, failed, all", "Notes"]
-    return Sheet(headers, cells, lines)
+            values = [f"{name} {variations._text(value)}" for name, value in (candidate or {}).get("set", {}).items()]
+            cells[-1] += [", ".join(values), show(candidate["average_accuracy"])] if candidate else ["not run", ""]
+        tried = row["candidates"]
+        done = sum(c["average_accuracy"]["mean"] is not None for c in tried)
+        cells[-1] += [f"{done}, {sum(bool(c['failed']) for c in tried)}, {len(tried)}", mark]
+    whose = "The script's" if any(row.get("own") for row in summary["rows"]) else "The paper's"
+    return Sheet(["Row", "Chosen", "Its accuracy", whose, "Its accuracy", "Done, failed, all", "Notes"], cells, lines)
 
 
 def number_sheet(summary: Summary) -> tuple[list[str], list[list[Any]]]:
@@ -227,49 +374,10 @@ def number_sheet(summary: Summary) -> tuple[list[str], list[list[Any]]]:
     names = [f"{prefix}{metric}_{part}" for prefix in ("", "published_") for metric, part in columns]
     cells = []
     for row in summary["rows"]:
-        values = [
-            source.get(metric, {}).get(part) for source in (row, row["published"] or {}) for metric, part in columns
-        ]
+        values = [source.get(metric, {}).get(part) for source in (row, _quoted(row)) for metric, part in columns]
         notes = " ".join(row_notes(row))
         cells.append([row["name"], row["params"], row["features"], len(row["runs"]), *values, row["verdict"], notes])
     return ["name", "params", "features", "seeds", *names, "verdict", "notes"], cells
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text)
-
-
-def escape_markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", printable(text))
-
-
-def escape_latex(text: str) -> str:
-    return "".join(LATEX.get(c, c) for c in printable(text))
-
-
-def tabulated(table: Sheet, form: str, escape: Callable[[str], str]) -> str:
-    keep = len(table.headers) - (not any(row[-1] for row in table.cells))  # the last column holds the notes' marks
-    cells = [[escape(cell) for cell in row[:keep]] for row in table.cells]
-    return tabulate(cells, [escape(header) for header in table.headers[:keep]], form, disable_numparse=True)
-
-
-def markdown(table: Sheet) -> str:
-    return "\n".join(
-        [tabulated(table, "github", escape_markdown), "", *(f"- {escape_markdown(x)}" for x in table.lines)]
-    )
-
-
-def latex(table: Sheet) -> str:
-    lines = [rf"\par {{\footnotesize {escape_latex(line)}}}" for line in table.lines]
-    return "\n".join([tabulated(table, "latex_raw", escape_latex), *lines])
-
-
-def as_csv(headers: list[str], cells: Sequence[Sequence[Any]]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    text = io.StringIO()
-    safe = [["'" + c if isinstance(c, str) and re.match(r"\s*[=+\-@]", c) else c for c in row] for row in cells]
-    csv.writer(text).writerows([headers, *safe])
-    return text.getvalue()
 
 
 def _listing(groups: Sequence[list[store.Record]]) -> str:
@@ -321,11 +429,15 @@ def write(
     if store._writable(out):
         for suffix, text in texts.items():
             store.write(out / f"{name}.{suffix}", f"{text}\n".encode(errors="replace"), durable=False)
-        drawn = figures.write(table.figures, summary | {"name": name}, out) if with_figures and not search else []
+        makers = [*table.figures, figures._against_settings, figures._curves]
+        drawn = figures.write(makers, summary | {"name": name}, out) if with_figures and not search else []
         wrote = f"Wrote {', '.join([f'{out / name}.json, .md, .csv and .tex', *drawn])}."
         if name != summary["name"]:
             wrote += f" {out / summary['name']}.* show other runs, and stay as they are."
     else:
         wrote = f"{out} is read-only, so no file was written."
-    text = "\n".join(["", tabulated(shown, "simple", printable), "", *map(printable, [*shown.lines, wrote])])
+    lines = [*shown.lines, wrote]
+    if winners := [row["chosen"]["command"] for row in summary["rows"] if row.get("chosen")]:
+        lines += ["", "To run each winner on the test split:", *winners]
+    text = "\n".join(["", tabulated(shown, "simple", printable), "", *map(printable, lines)])
     return text, any(row["failed"] for row in summary["rows"])

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ import plan
 import sources
 
 ROOT = Path(__file__).parent
+NOT_IN_KEYS = ("learn", "load_network", "_start", "_reader", "choose_hardware", "_weights_of", "_model_of")
 ROUNDING = 1e-3  # of the distance that the weights move
 
 
@@ -51,27 +53,35 @@ class Naming(identity._Walk):
 
 def digests(known: dict[str, str]) -> dict[str, str]:
     found: dict[str, str] = {}
+    outside = [vars(common).get(name) for name in NOT_IN_KEYS]
     for module in (common, models, methods, batches):
         for thing in filter(identity._is_own, vars(module).values()):
-            Naming(known, found).describe(thing)
+            if thing not in outside:
+                Naming(known, found).describe(thing)
     return found
 
 
-def kinds_of_row() -> dict[str, common.Row]:
+def shipped_rows() -> dict[str, common.Row]:
+    tables = [importlib.import_module(script.stem).TABLE for script in sorted(Path.cwd().glob("exp_*.py"))]
+    return {
+        f"{table.name}: {own.name}, {kind}": row
+        for table in tables
+        for own in table.rows
+        for kind, row in plan.variants(table, own).items()
+    }
+
+
+def kinds_of_row() -> list[str]:
     """The cheapest shipped row of each model's variant, and of each method in each scenario and with each optimiser."""
-    found: dict[str, tuple[int, common.Row]] = {}
-    for script in sorted(Path.cwd().glob("exp_*.py")):
-        table = importlib.import_module(script.stem).TABLE
-        for row in (variant for own in table.rows for variant in plan.variants(table, own).values()):
-            model, method, stream = (
-                getattr(x, "func", x).__name__ for x in (row.model, row.method, row.benchmark.stream)
-            )
-            options = sorted((n, v) for n, v in getattr(row.model, "keywords", {}).items() if isinstance(v, bool | str))
-            size = plan.measure(row.model, row.benchmark.shape, (2,), (2,))
-            for kind in (f"{model} {options} {stream}", f"{method} {row.benchmark.scenario} {row.training.optimizer}"):
-                if kind not in found or size.flops < found[kind][0]:
-                    found[kind] = size.flops, row
-    return {kind: row for kind, (_, row) in found.items()}
+    found: dict[str, tuple[int, str]] = {}
+    for name, row in shipped_rows().items():
+        model, method, stream = (getattr(x, "func", x).__name__ for x in (row.model, row.method, row.benchmark.stream))
+        options = sorted((n, v) for n, v in getattr(row.model, "keywords", {}).items() if isinstance(v, bool | str))
+        size = plan.measure(row.model, row.benchmark.shape, (2,), (2,))
+        for kind in (f"{model} {options} {stream}", f"{method} {row.benchmark.scenario} {row.training.optimizer}"):
+            if kind not in found or size.flops < found[kind][0]:
+                found[kind] = size.flops, name
+    return sorted({name for _, name in found.values()})
 
 
 def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> list[list[float]]:
@@ -82,6 +92,8 @@ def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> li
     given = {"pretrained": pretrained} if row.weights else {}
     small = replace(small, shape=(small.shape[0], side, side))
     run = common.make_run(lambda *a: row.model(*a, **given), small, training, [data], 0, common.Hardware())
+    if training.optimizer != "sgd" and isinstance(run.net, models.Net):  # Adam makes whole steps of rounding errors
+        run.net.double().body.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
     samples: list[dict[str, torch.Tensor]] = []
 
     def sample(_: object = None) -> None:
@@ -94,7 +106,7 @@ def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> li
     return [torch.cat([each[name] for name in samples[-1]]).tolist() for each in (first, samples[-1])]
 
 
-def probe(path: str) -> None:
+def probe(names: list[str]) -> dict[str, Any]:
     """Runs in the folder of either version."""
     with tempfile.TemporaryDirectory() as folder:
         for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (24, 40, 40, 3), dtype=np.uint8)):
@@ -103,9 +115,9 @@ def probe(path: str) -> None:
         data = {s: sources.read(f"{folder}/set", ROOT, Path(folder), 32, s, torch.device("cpu")) for s in (False, True)}
         torch.manual_seed(0)
         torch.set_num_threads(1)
-        rows, pretrained = kinds_of_row(), models.resnet18(None, batch_norm=True).state_dict()
-        moves = {kind: trial(row, data[row.benchmark.crop], pretrained) for kind, row in rows.items()}
-    Path(path).write_text(json.dumps({"moves": moves, "digests": digests({})}))
+        rows, pretrained = shipped_rows(), models.resnet18(None, batch_norm=True).state_dict()
+        moves = {name: trial(rows[name], data[rows[name].benchmark.crop], pretrained) for name in names}
+    return {"moves": moves, "digests": digests({})}
 
 
 def differing(old: dict[str, list[list[float]]], new: dict[str, list[list[float]]]) -> list[str]:
@@ -119,18 +131,20 @@ def differing(old: dict[str, list[list[float]]], new: dict[str, list[list[float]
     return found
 
 
+def ask(folder: str, names: list[str] | None) -> Any:
+    """`kinds_of_row` or `probe` of the version in `folder`. With -P, it imports the modules of that folder."""
+    command, environment = [sys.executable, "-P", __file__, "--probe"], os.environ | {"PYTHONPATH": folder}
+    text = json.dumps(names).encode()
+    return json.loads(subprocess.check_output(command, input=text, cwd=folder, env=environment))
+
+
 def main(commit: str, reason: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        places = {Path(folder, "old.json"): folder, Path(folder, "new.json"): str(ROOT)}
-        probes = [  # -P, so that each imports the modules of its own folder
-            subprocess.Popen([sys.executable, "-P", __file__, path], cwd=place, env=os.environ | {"PYTHONPATH": place})
-            for path, place in places.items()
-        ]
-        if any([process.wait() for process in probes]):  # noqa: C419 (waits for both)
-            sys.exit("Error: a version did not run. Nothing was added.")
-        old, new = (json.loads(path.read_text()) for path in places)
+        names = ask(folder, None)
+        with ThreadPool(2) as pool:
+            old, new = pool.map(lambda place: ask(place, names), [folder, str(ROOT)])
     if kinds := differing(old["moves"], new["moves"]):
         sys.exit(f"Error: these train differently, so nothing was added: {'; '.join(kinds)}.")
     changed = {name: d for name, d in digests(old["digests"]).items() if old["digests"].get(name, d) != d}
@@ -142,8 +156,9 @@ def main(commit: str, reason: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 2 and sys.argv[1].endswith(".json"):
-        probe(sys.argv[1])
+    if sys.argv[1:] == ["--probe"]:
+        asked = json.load(sys.stdin)
+        print(json.dumps(probe(asked) if asked else kinds_of_row()))
     elif len(sys.argv) == 3 and sys.argv[2].strip():
         main(*sys.argv[1:])
     else:

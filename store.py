@@ -18,6 +18,9 @@ from filelock import FileLock
 
 from errors import InputError
 
+if sys.platform != "win32":
+    import fcntl
+
 FORMAT = 2
 OWN_FILE_BYTES = 1 << 18  # a tensor of this size gets a file to itself
 RECORD_FIELDS = {"seed": int, "status": str, "finished": str, "precision": str, "params": int, "processes": int}
@@ -55,6 +58,19 @@ def make_folders(out: Path) -> None:
             tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"Cannot write to {folder} ({error.strerror}). Choose another folder with --out.") from error
+
+
+def _check_locks(out: Path) -> None:
+    """filelock would raise, or fall back to a marker file that a killed process leaves behind for good."""
+    if sys.platform != "win32":
+        try:
+            with tempfile.TemporaryFile(dir=out / "work") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            raise InputError(
+                f"{out} does not support flock ({error.strerror}), which keeps launches off each other's runs. "
+                "Mount it with that option, or choose another folder with --out."
+            ) from None
 
 
 def write(path: Path, content: bytes, durable: bool = True) -> None:

@@ -1,17 +1,19 @@
 """Benchmarks: which data, how it is cut into a stream of tasks, and how the network sees it."""
 
 import hashlib
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
 
 import sources
-from batches import Task
+from batches import Task, Transform
 from errors import InputError
 from models import Shape
 from sources import Data, subset
@@ -33,18 +35,30 @@ class Benchmark:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     flip: bool = False  # mirror at random in training, but for MNIST and Fashion-MNIST
-    crop: bool = False  # stream image files, with random resized crops in training and the centre crop in testing
+    crop: bool = False  # random resized crops in training and the centre crop in testing; a folder is streamed
     start_at: int = 0  # the set that comes first; the earlier ones move to the end
     tasks: int | None = None  # at most so many of the stream's tasks
     train_per_class: int | None = None
     test_per_class: int | None = None
     holdout: bool = False  # test on a tenth of the training images, and leave the test split unread
+    crop_padding: int = 0  # in training, pad each image by so many black pixels and crop it at random
+    augment: Transform | None = None  # of each uint8 training batch, after the flip and the crop
+    first_task: int | None = None  # its number of classes, if that is not `classes_per_task`
+    class_order: tuple[int, ...] | int | None = None  # for every seed: the labels, or NumPy's seed for shuffling them
 
 
 def split_classes(data: Data, benchmark: Benchmark, rng: torch.Generator) -> list[Task]:
     """The classes, shuffled, in groups of `classes_per_task`. Those that do not fill a last task are left out."""
-    size, order = benchmark.classes_per_task or len(data.classes), torch.randperm(len(data.classes), generator=rng)
-    return [Task(data.train.of(group), data.test.of(group)) for group in order.split(size) if len(group) == size]
+    count, fixed = len(data.classes), benchmark.class_order
+    size, order = benchmark.classes_per_task or count, torch.randperm(count, generator=rng)
+    if fixed is not None:
+        order = torch.tensor(np.random.RandomState(fixed).permutation(count) if isinstance(fixed, int) else fixed)
+        if sorted(order.tolist()) != list(range(count)):
+            raise InputError(f"class_order must have each number from 0 to {count - 1} once. Correct it.")
+    if (first := benchmark.first_task or size) > count:
+        return []
+    groups = [order[:first], *(group for group in order[first:].split(size) if len(group) == size)]
+    return [Task(data.train.of(group), data.test.of(group)) for group in groups]
 
 
 def permute(images: Tensor, seed: int) -> Tensor:
@@ -89,11 +103,32 @@ def derive_seed(*keys: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()[:4])
 
 
+def _seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def _is_random(task: Task, side: int) -> bool:
+    """Whether its transform draws from a global generator, or gives another result the second time."""
+
+    def states() -> object:
+        return torch.get_rng_state().tolist(), np.random.get_state()[2], random.getstate()  # type: ignore[index]
+
+    if task.transform is None:
+        return False
+    images = task.train.images
+    sample = images[:8] if isinstance(images, Tensor) else torch.arange(3 * side**2).view(1, 3, side, side).byte()
+    before, first, second = states(), task.transform(sample.clone()), task.transform(sample.clone())
+    return states() != before or not torch.equal(first, second)
+
+
 def make_tasks(benchmark: Benchmark, sets: Sequence[Data], seed: int) -> list[Task]:
     """The whole stream, one set after another, with labels turned into the outputs of each task's head."""
     if benchmark.scenario not in ("task", "domain", "class"):
         raise InputError(f'There is no scenario {benchmark.scenario!r}. Use "task", "domain" or "class".')
     rng, first = torch.Generator().manual_seed(derive_seed(seed, "stream")), benchmark.start_at % len(sets)
+    _seed_all(derive_seed(seed, "stream's own draws"))
     tasks: list[Task] = []
     for data in [*sets[first:], *sets[:first]]:
         data = subset(data, benchmark.train_per_class, benchmark.test_per_class, benchmark.holdout)
@@ -102,6 +137,11 @@ def make_tasks(benchmark: Benchmark, sets: Sequence[Data], seed: int) -> list[Ta
             if not len(task.test) or not torch.isin(task.test.labels, classes).all():
                 raise InputError(
                     f"Task {len(tasks) + 1} needs test images, all of classes that it trains on. Add them."
+                )
+            if _is_random(task, benchmark.shape[1]):
+                raise InputError(
+                    f"The transform of task {len(tasks) + 1} is random, but it is applied only once, and to the test "
+                    "images too. To augment each training batch, use the benchmark's flip, crop_padding or augment."
                 )
             offset = sum(earlier.classes for earlier in tasks) if benchmark.scenario == "class" else 0
             train, test = (
@@ -112,9 +152,8 @@ def make_tasks(benchmark: Benchmark, sets: Sequence[Data], seed: int) -> list[Ta
             names = tuple(data.classes[label] for label in classes.tolist())
             tasks.append(Task(train, test, task.transform, names, head, offset, flip))
     if not tasks:
-        raise InputError(
-            f"{sets[0].name} has {len(sets[0].classes)} classes, too few for a task. Lower --classes-per-task."
-        )
+        remedy = "first_task" if benchmark.first_task else "--classes-per-task"
+        raise InputError(f"{sets[0].name} has {len(sets[0].classes)} classes, too few for a task. Lower {remedy}.")
     return tasks
 
 

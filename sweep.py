@@ -1,14 +1,16 @@
 """Run a table: each process claims whole runs until none is left, and the first one reports."""
 
 import argparse
-import itertools
+import io
 import os
 import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
 from datetime import UTC, datetime
 from functools import cache, partial
 from pathlib import Path
@@ -16,81 +18,56 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list
 from filelock import FileLock, Timeout
 
+import checks
+import figures
 import flags as command_line
 import history
 import meter
+import networks
 import plan
 import reads
+import rehearsal
 import report
 import store
+import tracking
 import trees
-from common import Table, average_accuracy, make_run, train
-from errors import Diverged, InputError
-from hardware import Hardware, choose_hardware
+from claims import (
+    ALL_HELD,
+    NONE_LEFT,
+    _checkpoints,
+    _kept_path,
+    _lacking,
+    _records,
+    _review_all,
+    claim_next,
+    clear_work,
+    pending,
+    record_path,
+    work_path,
+)
+from claims import review as review
+from common import Method, Run, Table, _model_of, average_accuracy, head_sizes, make_run, make_tasks, train
+from errors import Diverged, InputError, _say_once
+from hardware import Hardware, _check_launcher, _tf32, choose_hardware
 from identity import fingerprint
 from models import Tree
 from plan import Entry, Job
+from snapshots import _as_json, _Unholdable
 
-ALL_HELD, NONE_LEFT = -1, -2  # numbers, since they are sent to the other processes in place of a run's
+_NO_MEMORY = "out of memory; try a lower --batch-size, or --data-parallel"
+_FIELDS = (
+    *("format", "id", "row", "seed", "settings", "identity", "data_notes", "params", "status", "cause", "remarks"),
+    *("precision", "tf32", "compiler", "compile_options", "hardware", "threads", "processes", "torch", "commit"),
+    *("seconds", "finished", "batch_norm", "tree", "log", "columns", "key", "digest"),
+)
+_HOOKS = [name for name, hook in vars(Method).items() if callable(hook) and not name.startswith("_")]
+_STARVED_AFTER = 3  # rows that run out of memory before any run has fitted
 
 
 reads._watch()  # from here on, since a script may read and cache a file before it declares its rows
-
-
-def _locate(job: Job, folder: Path, suffix: str, read: Callable[[Path], store.Record | None]) -> list[Path]:
-    """Where a run's record or checkpoint is written, and then where it lies under older keys.
-
-    Runs that share a name and differ in what they read, or in their processes, are numbered ~2, ~3 and so on.
-    """
-    places: list[Path] = []
-    for name in job._names():
-        for number in itertools.count(1):
-            path = folder / (f"{name}~{number}{suffix}" if number > 1 else f"{name}{suffix}")
-            if (about := read(path)) is None or job._fits(about, store.key_in(path)):
-                break
-        if about is not None or not places:
-            places.append(path)
-    return places
-
-
-def _records(out: Path, job: Job) -> list[Path]:
-    return _locate(job, out / "records", ".json", store.read_record)
-
-
-def _checkpoints(out: Path, job: Job) -> list[Path]:
-    return _locate(job, out / "work", ".checkpoint", store._read_about)
-
-
-def record_path(out: Path, job: Job) -> Path:
-    places = _records(out, job)
-    return next(filter(Path.exists, places), places[0])
-
-
-def work_path(out: Path, job: Job, kind: str) -> Path:
-    """A run's "checkpoint", its "progress", or its "again" mark, which says that its record is to be replaced."""
-    return out / "work" / f"{job.id}.{kind}"
-
-
-def pending(out: Path, job: Job) -> bool:
-    return work_path(out, job, "again").exists() or not record_path(out, job).exists()
-
-
-def clear_work(out: Path, job: Job) -> None:
-    for folder in _checkpoints(out, job):
-        store.drop_checkpoint(folder)
-    work_path(out, job, "progress").unlink(missing_ok=True)
-
-
-def review(out: Path, job: Job, rerun: bool) -> None:
-    """Decide, once for the launch, whether a stored run is trained again. A divergence would only repeat itself."""
-    with suppress(Timeout), store.claim(out, job.id):
-        record = store.read_record(record_path(out, job))
-        if record and (rerun or record["status"] == "failed"):
-            work_path(out, job, "again").touch()
-        if rerun or not pending(out, job):
-            clear_work(out, job)
 
 
 @cache
@@ -114,7 +91,9 @@ def _about(job: Job, hardware: Hardware) -> store.Record:
         "data_notes": job.notes,
         "params": job.size.params,
         "precision": hardware.precision,
+        "tf32": _tf32(hardware.device),
         "compiler": hardware.compiler,
+        "compile_options": dict(hardware._compile_options),
         "hardware": hardware.name(),
         "threads": torch.get_num_threads(),
         "processes": hardware.processes,
@@ -138,35 +117,74 @@ def _resume(job: Job, out: Path, hardware: Hardware) -> dict[str, Any] | None:
 def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[str, Any]:
     """Train one run from its last checkpoint, and return its part of the record."""
     row, folder, first = job.row, _checkpoints(flags.out, job)[0], hardware.rank == 0
-    model = partial(row.model, pretrained=plan.load_weights(row.weights)) if row.weights else row.model
+    if flags.preset == "smoke" and not job.identity.shipped and (fault := rehearsal._rehearse(job, hardware)):
+        return {"status": "failed", "cause": fault}
     if hardware.compiler:
         torch.compiler.reset()  # or earlier runs would use up the number of recompilations allowed
-    run = make_run(model, row.benchmark, row.training, job.sets, job.seed, hardware)
+    run = make_run(_model_of(row), row.benchmark, row.training, job.sets, job.seed, hardware)
     saved = _resume(job, flags.out, hardware)
     job.earlier_reads, remarks = (saved["reads"], saved["remarks"]) if saved else ({}, [])
     start = time.monotonic() - (saved["seconds"] if saved else 0)
     if saved and first:
-        print(
-            f"{job.label}: going on at task {len(saved['log']['accuracy']) + 1}, epoch {saved['epoch'] + 1}", flush=True
-        )
+        place = f"task {len(saved['log']['accuracy']) + 1}, epoch {saved['epoch'] + 1}"
+        print(report.printable(f"{job.label}: going on at {place}"), flush=True)
 
     def save(state: dict[str, Any]) -> None:
+        if outside := job.identity.changed_state():
+            raise _Unholdable(f"it changes {outside}, which is outside the method and lasts into the next seed's run")
         if first:
             more = {"seconds": time.monotonic() - start, "remarks": remarks}
             store.save_checkpoint(folder, state | more, _about(job, hardware))
 
     tell = meter.reporter(work_path(flags.out, job, "progress")) if first else lambda fraction: None
-    log = train(row.method(run), saved, save, tell)
-    if flags.save_trees and first and isinstance(run.net, Tree):
-        trees.save(run.net, flags.out / "trees" / f"{_records(flags.out, job)[0].stem}.safetensors")
-    names = [list(task.names) for task in run.tasks]
-    counts = {"tasks": len(names), "test_images": sum(len(task.test) for task in run.tasks)}
-    return (
-        {"status": "done", "seconds": round(time.monotonic() - start, 1)}
-        | counts
-        | {"classes": names, "remarks": remarks}
-        | log
+    name = f"{figures.slug(row.name)}-seed{job.seed}-{fingerprint(job.id)[:6]}"
+    with tracking._sending(flags.log_with if first else [], name, flags.out / "logs", run) as send:
+
+        def progress(fraction: float) -> None:
+            tell(fraction)
+            send()
+
+        try:
+            train(row.method(run), saved, save, progress, job.measures)
+        except _Unholdable as error:
+            if hardware.processes > 1 or not saved:
+                raise
+            _say_once(f"{job.label} starts over, since its checkpoint is of no use: {error}.")
+            clear_work(flags.out, job)
+            return train_job(job, flags, hardware)
+    if outside := job.identity.changed_state():
+        remarks.append(f"Training changes {outside}, so a run may depend on those before it in the same process.")
+    if first:
+        _keep(job, flags.out, run)
+    return {"status": "done", "seconds": round(time.monotonic() - start, 1), "remarks": remarks} | _outcome(job, run)
+
+
+def _keep(job: Job, out: Path, run: Run) -> None:
+    """Write the network wherever it is wanted. One that belongs to the record that is being replaced goes with it."""
+    for folder in ("models", "trees"):
+        path = _kept_path(out, folder, _records(out, job)[0])
+        if path.exists():
+            path.replace(path.with_suffix(".replaced"))
+        if folder == "trees" and folder in job.keeps:
+            trees.save(run.net, path)
+        elif folder in job.keeps:
+            networks._save(path, job.row, run, head_sizes(make_tasks(run.benchmark, job.sets, job.seed)))
+
+
+def _outcome(job: Job, run: Run) -> dict[str, Any]:
+    """The results, and the method's log. An entry that has the name of a record's own field goes under "log"."""
+    sizes, curves = [len(task.test) for task in run.tasks], ["epoch_loss", *(m.name for m in job.measures)]
+    own = {"tasks": len(sizes), "test_images": sum(sizes), "test_sizes": sizes}
+    own |= {"classes": [task.names for task in run.tasks]} | run._results
+    own["curves"] = _as_json({name: points for name, points in run._curves.items() if name in curves})
+    log = (
+        {name: v for name, v in _as_json(run.log).items() if v != own.get(name, ())}
+        if isinstance(run.log, dict)
+        else {}
     )
+    taken = {*own, *_FIELDS} - ({"tree"} if isinstance(run.net, Tree) else set())
+    aside = {name: log.pop(name) for name in list(log) if name in taken}
+    return own | log | ({"log": aside} if aside else {})
 
 
 def attempt(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[str, Any]:
@@ -180,8 +198,8 @@ def attempt(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[str
     except Exception as error:
         if hardware.processes > 1:  # the others wait in a collective, and only the launcher can release them
             raise
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
-            return {"status": "failed", "cause": "out of memory; try a lower --batch-size, or --data-parallel"}
+        if _out_of_memory(error):
+            return {"status": "failed", "cause": _NO_MEMORY}
         traceback.print_exc()
         return {"status": "failed", "cause": traceback.format_exception_only(error)[0].splitlines()[0]}
 
@@ -196,32 +214,48 @@ def finish(job: Job, out: Path, hardware: Hardware, result: dict[str, Any]) -> N
         clear_work(out, job)
 
 
-def claim_next(jobs: list[Job], out: Path, held: ExitStack) -> int:
-    """The place in `jobs` of a run that this process now holds, or the reason why there is none."""
-    waiting = [place for place, job in enumerate(jobs) if pending(out, job)]
-    for place in waiting:
-        with suppress(Timeout), ExitStack() as trying:
-            trying.enter_context(store.claim(out, jobs[place].id))
-            if pending(out, jobs[place]):
-                held.push(trying.pop_all())
-                return place
-    return ALL_HELD if waiting else NONE_LEFT
+def _out_of_memory(error: BaseException) -> bool:
+    signs = ("allocate memory", "out of memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None:
-    """An idle process stays until all is done: it takes over from one that dies, and no launcher is left waiting."""
-    while True:
+    """An idle process stays until all is done: it takes over from one that dies, and no launcher is left waiting.
+
+    A run that does not fit here may fit elsewhere, so it stays open to other processes.
+    """
+    too_large: dict[str, Job] = {}  # the first run of each key that ran out of memory
+    left, place, any_fitted = list(jobs), 0, False
+    while any_fitted or len(too_large) < _STARVED_AFTER:
         with ExitStack() as held:
-            choice = claim_next(jobs, flags.out, held) if hardware.rank == 0 else 0
-            place = int(hardware.agree(torch.tensor(choice, device=hardware.device)))
-            if place == NONE_LEFT:
-                return
-            if place == ALL_HELD:
+            choice = claim_next(left, flags.out, held, place) if hardware.rank == 0 else 0
+            if (choice := int(hardware.agree(torch.tensor(choice, device=hardware.device)))) == NONE_LEFT:
+                break
+            if choice == ALL_HELD:
                 time.sleep(0.5)
                 continue
-            result = attempt(jobs[place], flags, hardware)
+            job, place = left[choice], choice
+            result = attempt(job, flags, hardware)
+            if result.get("cause") == _NO_MEMORY:
+                too_large[job.identity.key] = job
+                left = [other for other in left if other.identity.key not in too_large]
+                continue
+            any_fitted = True
             if hardware.rank == 0:
-                finish(jobs[place], flags.out, hardware, result)
+                finish(job, flags.out, hardware, result)
+    if too_large and not any_fitted:
+        print(
+            f"Error: {hardware.device} ran out of memory in every run that it tried, so it leaves them all to other "
+            "launches. Free its memory, or try a lower --batch-size or --data-parallel.",
+            file=sys.stderr,
+        )
+        return
+    for job in (job for job in jobs if job.identity.key in too_large):
+        with suppress(Timeout), store.claim(flags.out, job.id):
+            if pending(flags.out, job):
+                if not record_path(flags.out, job).exists():
+                    finish(job, flags.out, hardware, {"status": "failed", "cause": _NO_MEMORY})
+                work_path(flags.out, job, "again").touch()
 
 
 def stored_paths(out: Path, flags: argparse.Namespace, precision: str) -> list[Path]:
@@ -242,14 +276,26 @@ def announce(table: Table, planned: list[Entry], jobs: list[Job], left: int, sea
     sys.stdout.flush()
 
 
-def _review_all(jobs: list[Job], out: Path, mark: Path, rerun: bool) -> None:
-    """`mark` exists while a --rerun of these very runs is under way, so that repeating its command goes on with it."""
-    with FileLock(mark.with_suffix(".lock")):
-        afresh = rerun and not (mark.exists() and any(pending(out, job) for job in jobs))
-        for job in jobs:
-            review(out, job, afresh)
-        if afresh:
-            mark.touch()
+def _say_lacking(to_do: list[Job], out: Path) -> None:
+    for folder, count in Counter(folder for job in to_do for folder in _lacking(out, job)).items():
+        print(f"Note: stored runs that have no file in {out / folder} are trained again for it: {count}.", flush=True)
+
+
+@contextmanager
+def _together(accelerator: Accelerator, out: Path) -> Iterator[None]:
+    """The processes start the block together, and the first outlasts the others. A last barrier would time out."""
+    if accelerator.num_processes == 1:
+        yield
+        return
+    [launch] = broadcast_object_list([uuid.uuid4().hex])
+    paths = [out / "work" / f"{launch}-{rank}.lock" for rank in range(accelerator.num_processes)]
+    with FileLock(paths[accelerator.process_index]):
+        accelerator.wait_for_everyone()
+        yield
+    for path in paths if accelerator.is_main_process else []:
+        with FileLock(path):
+            pass
+        path.unlink(missing_ok=True)
 
 
 def _read_own_files(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware: Hardware) -> None:
@@ -263,6 +309,10 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 if a run has failed."""
     flags = command_line.parse(table, argv)
     reads._begin_launch()
+    _say_once.cache_clear()
+    _check_launcher()
+    tracking._check(flags.log_with)
+    warnings = checks._check_table(table, report.LABELS, report._RESERVED)
     accelerator, out = Accelerator(), flags.out
     first = accelerator.is_main_process
     if flags.list:
@@ -271,26 +321,31 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
         return 0
     hardware = choose_hardware(accelerator, flags.threads, flags.data_parallel)
     planned = plan.entries(table, flags)
+    for entry in planned:
+        warnings += checks._never_called(entry.own, entry.identities["runs"].words, _HOOKS)
+    for warning in warnings if first else []:
+        _say_once(report.printable(warning))
     if flags.report_only and (out / "records").is_dir():
         _read_own_files(table, planned, flags, hardware)
     else:
         store.make_folders(out)
+        store._check_locks(out)
     commit()  # now, and not after hours in which the checkout may have moved on
     jobs = [] if flags.report_only else plan.jobs(table, planned, flags, hardware)
     mark = out / "work" / f"{fingerprint({job.id for job in jobs})}.rerun"
     purpose = "smoke" if flags.preset == "smoke" else "report" if flags.report_only else "training"
 
-    def publish(figures: bool) -> tuple[str, bool]:
+    def publish(with_figures: bool) -> tuple[str, bool]:
         paths = [record_path(out, job) for job in jobs]
         plan.collect(planned, stored_paths(out, flags, hardware.precision) if flags.report_only else paths)
-        return report.write(table, planned, out, flags.search, figures, purpose)
+        return report.write(table, planned, out, flags.search, with_figures, purpose)
 
     published_at = 0.0
 
     def finished(job: Job) -> str:
         nonlocal published_at
         if time.monotonic() - published_at > 0.02 * len(jobs):  # a search has thousands of records to read
-            publish(figures=False)
+            publish(with_figures=False)
             published_at = time.monotonic()
         record = store.read_record(record_path(out, job)) or {}
         done = record.get("status") == "done"
@@ -304,28 +359,57 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
         _review_all(jobs, out, mark, flags.rerun)
     to_do = [job for job in jobs if pending(out, job)]
     if first and not flags.report_only:
-        publish(figures=False)  # builds every network once, which must not happen in the thread beside training
+        publish(with_figures=False)  # builds every network once, which must not happen in the thread beside training
         device = f"{hardware.device.type}, {hardware.name()}, {hardware.precision}"
         spread = f"processes × threads: {accelerator.num_processes} × {torch.get_num_threads()}"
         announce(table, planned, jobs, len(to_do), flags.search, f"{device}; {spread}")
-    accelerator.wait_for_everyone()
-    history._take_up(planned, out)  # what the first process has adopted meanwhile
-    with meter.showing(to_do, out / "work", partial(pending, out), finished) if first and to_do else nullcontext():
-        work(jobs, flags, hardware)
+        _say_lacking(to_do, out)
+    with _together(accelerator, out) if jobs else nullcontext():
+        history._take_up(planned, out)  # what the first process has adopted meanwhile
+        with meter.showing(to_do, out / "work", partial(pending, out), finished) if first and to_do else nullcontext():
+            work(jobs, flags, hardware)
     accelerator.end_training()
     if not first:
         return 0
-    if jobs:
+    unfinished = any(pending(out, job) for job in jobs)
+    if jobs and not unfinished:
         mark.unlink(missing_ok=True)
-    text, failed = publish(figures=True)
+    text, failed = publish(with_figures=True)
     print(text)
-    return int(failed and not flags.report_only)
+    return int(unfinished or (failed and not flags.report_only))
+
+
+class _Unbreakable:
+    """Standard output whose reader may go, as `head` does. Training then goes on unseen."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        return len(text)
 
 
 def main(table: Table) -> None:
     first = os.environ.get("RANK", "0") == "0"
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(run_table(table))
+        with redirect_stdout(_Unbreakable(sys.stdout)):  # type: ignore[type-var]
+            sys.exit(run_table(table))
+    except (MemoryError, RuntimeError) as error:
+        if not _out_of_memory(error):
+            raise
+        print("Error: there is no memory left for the data. Free some, and run the same command.", file=sys.stderr)
+        sys.exit(1)
     except (InputError, OSError) as error:
         time.sleep(0 if first else 5)  # the first process usually meets the same error, and one message is enough
         remedy = "" if isinstance(error, InputError) else ". Put that right and run the same command to go on."

@@ -71,12 +71,16 @@ def grow(
     run = Run(tree, [task], TREE_CIFAR100, training, derive_seed(seed, number), hardware_of(tree))
     run.feed.shape = tree.shape
     before = {name: value.clone() for name, value in tree.lda.state_dict().items()}
+    backbone = {name: value.clone() for name, value in tree.backbone.state_dict().items()}
     try:
         train(GrowAnnealed(run, attach, **rule))
     except BaseException:  # Ctrl-C or a divergence leaves the tree with the tasks that it had
         del tree.nodes[number:], tree.classes[number:], tree.parents[number:]
         for name, value in before.items():
             setattr(tree.lda, name, value)
+        tree.backbone.load_state_dict(backbone)  # with no pretraining, it learns the first task too
+        tree.zero_grad()
+        tree.eval()
         raise
     return number
 

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from statistics import fmean, stdev
+
+import numpy as np
 
 from common import Published
 
@@ -12,9 +15,19 @@ PAPER_SEEDS = 5
 STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)  # two-sided, by degrees of freedom
 
 
+@cache
+def _student(freedom: int) -> float:
+    """The two-sided 95% point of Student's t. With t = √freedom · tan θ, the density of θ is cos^(freedom − 1) θ."""
+    angles = np.linspace(0, math.atan(13 / freedom**0.5), 20_001)  # the point is below 13 at any freedom
+    density = np.cos(angles) ** (freedom - 1)
+    area = np.concatenate([[0], np.cumsum((density[1:] + density[:-1]) / 2 * angles[1])])
+    whole = math.sqrt(math.pi) / 2 * math.exp(math.lgamma(freedom / 2) - math.lgamma((freedom + 1) / 2))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * whole, area, angles))
+
+
 def margin(values: Sequence[float]) -> float:
-    """Half the width of the 95% interval of the mean. Above 11 seeds it is a little too wide."""
-    return STUDENT_95[min(len(values) - 1, len(STUDENT_95)) - 1] * stdev(values) / math.sqrt(len(values))
+    """Half the width of the 95% interval of the mean."""
+    return _student(len(values) - 1) * stdev(values) / math.sqrt(len(values))
 
 
 def one_seed_margin(spread: float | None) -> float:
@@ -52,10 +65,18 @@ def judge_row(ours: dict[str, Sequence[float]], published: Published) -> str:
     return next(verdict for verdict in ("differs", "undecided", "matches") if verdict in found)
 
 
-def judge_claim(differences: Sequence[float], spread: float | None, images: int, within: float | None = None) -> str:
-    """`differences` are the higher row less the lower, seed by seed, and `images` counts a run's test images."""
+def judge_claim(
+    differences: Sequence[float], spread: float | None, images: int, within: float | None = None, percent: bool = True
+) -> str:
+    """`differences` are the higher row less the lower, seed by seed, and `images` counts a run's test images.
+
+    Of a number that is no `percent`, only the seeds tell how much it varies.
+    """
     mean = fmean(differences)
-    chance = 200 * math.sqrt(0.5 / images)  # two standard errors, at most, of a difference of two accuracies
-    doubt = margin(differences) if len(differences) > 1 else max(one_seed_margin(spread), chance)
+    if percent:
+        chance = 200 * math.sqrt(0.5 / images)  # two standard errors, at most, of a difference of two accuracies
+        doubt = max(chance, margin(differences) if len(differences) > 1 else one_seed_margin(spread))
+    else:
+        doubt = margin(differences) if len(differences) > 1 else math.inf
     support = mean if within is None else within - abs(mean)
     return "holds" if support > doubt else "fails" if support < -doubt else "undecided"

@@ -1,8 +1,10 @@
-"""Pretrained ResNet-18 weights, from a torchvision name, a Hugging Face repository or a file."""
+"""Pretrained weights, from a torchvision name, a Hugging Face repository or a file."""
 
+import argparse
 import hashlib
 import pickle
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -63,33 +65,66 @@ def locate(name: str) -> Path:
     return Path(name)
 
 
+def _flatten(found: Any, prefix: str = "", depth: int = 4) -> Weights:
+    """The tensors in nested dictionaries, as {"state_dict": {"conv1.weight": …}} gives "state_dict.conv1.weight"."""
+    if isinstance(found, Tensor):
+        return {prefix.removesuffix("."): found.detach()}
+    items = found.items() if isinstance(found, dict) and depth else []
+    return {name: v for key, part in items for name, v in _flatten(part, f"{prefix}{key}.", depth - 1).items()}
+
+
+def _read(name: str) -> Weights:
+    """Every tensor of the file, or with FILE#PREFIX those under that prefix."""
+    source, _, prefix = name.rpartition("#") if "#" in name and not Path(name).is_file() else (name, "", "")
+    path = locate(source)
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts keep their flags in one
+            found = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+    except UNREADABLE as error:
+        raise InputError(f"{path} is damaged or holds more than tensors. Replace it, {ALTERNATIVES}.") from error
+    start = f"{prefix.removesuffix('.')}." if prefix else ""
+    return {key: value for key, value in _flatten(found).items() if key.startswith(start)}
+
+
+def _extract(found: Weights, expected: Weights, network: str, source: str) -> Weights:
+    """The state that `expected` is an example of, from under the one prefix where `found` has all of it."""
+    counters = {key: torch.tensor(0) for key in expected if key.endswith("num_batches_tracked")}
+    needed = [key for key in expected if key not in counters]
+    parts = {key.partition(".")[0] for key in needed}
+
+    def misfits(prefix: str) -> list[str]:
+        wrong = [key for key in needed if getattr(found.get(prefix + key), "shape", None) != expected[key].shape]
+        # A ResNet-34 has all that a ResNet-18 has, and more blocks among it. A classifier lies elsewhere or is flat.
+        below = [key.removeprefix(prefix) for key in found if key.startswith(prefix) and found[key].dim() == 4]
+        return wrong + [key for key in below if key.partition(".")[0] in parts and key not in expected]
+
+    prefixes = [key.removesuffix(needed[0]) for key in found if f".{key}".endswith(f".{needed[0]}")] or [""]
+    fitting = [prefix for prefix in prefixes if not misfits(prefix)]
+    if not fitting:
+        key = min(map(misfits, prefixes), key=len)[0]
+        raise InputError(f"{source} is not {network}: {key} does not fit. Use that architecture, or other weights.")
+    if len(fitting) > 1 and not source.endswith("#"):
+        names = [prefix.removesuffix(".") for prefix in fitting]
+        choice = shlex.quote(f"{source.partition('#')[0]}#{names[0]}")
+        raise InputError(
+            f"{source} holds {network} under {' and '.join(map(repr, names))}. Choose, as in --weights {choice}."
+        )
+    return {key: found.get(min(fitting) + key, counters.get(key)) for key in expected}  # type: ignore[misc]
+
+
 def load(name: str) -> Weights | None:
     """A state of torchvision's ResNet-18 without its classifier, or None for "none"."""
     if name == "none":
         return None
-    path = locate(name)
-    try:
-        with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"
-        found: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    except UNREADABLE as error:
-        raise InputError(f"{path} is damaged or holds more than tensors. Replace it, {ALTERNATIVES}.") from error
-    found = found.get("state_dict", found) if isinstance(found, dict) else {}
-    found = {str(key).removeprefix("module."): value for key, value in found.items()}
     with torch.device("meta"):
-        expected = {key: v.shape for key, v in torchvision.models.resnet18().state_dict().items() if "fc." not in key}
-    found = {key: torch.tensor(0) for key in expected if key.endswith("num_batches_tracked")} | found
-    shapes = {
-        key: value.shape if isinstance(value, Tensor) else None for key, value in found.items() if "fc." not in key
-    }
-    for key in sorted(expected | shapes):
-        if expected.get(key) != shapes.get(key):
-            raise InputError(f"{name} is not a ResNet-18: {key} does not fit. Use that architecture, {ALTERNATIVES}.")
-    return {key: found[key] for key in expected}
+        expected = {key: v for key, v in torchvision.models.resnet18().state_dict().items() if "fc." not in key}
+    return _extract(_read(name), expected, "a ResNet-18", name)
 
 
 def digest(weights: Weights | None) -> str:
     total = hashlib.sha256()
     for value in (weights or {}).values():
-        total.update(value.float().numpy().tobytes())
+        total.update(value.detach().float().numpy().tobytes())
     return total.hexdigest()

@@ -56,7 +56,7 @@ def test_twins_get_runs_of_their_own(tmp_path):
 
 
 EDITS = {
-    "ten times the rate": ("common.py", "settings.lr * settings", "10 * settings.lr * settings", False),
+    "ten times the rate": ("common.py", "run.training.lr * run", "10 * run.training.lr * run", False),
     "batching": ("batches.py", "generator=self.rng) < 0.5", "generator=self.rng) < 0.1", False),
     "a default": ("common.py", "lr_decay: float = 1.0", "lr_decay: float = 0.5", False),
     "an unused field": ("common.py", "    epochs: int\n", "    epochs: int\n    unused: int = 3\n", True),

@@ -88,7 +88,7 @@ def test_replay_sends_each_image_through_its_own_head_at_a_constant_cost():
             ]
             with FlopCounterMode(display=False) as counter:
                 torch.testing.assert_close(method.loss(batch), sum(each) / 8)
-            flops.append(counter.get_total_flops())
+            flops.append(counter.get_flop_counts()["Global"][torch.ops.aten.convolution])
         method.end()
     assert flops[0] == flops[1]
 

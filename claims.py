@@ -1,0 +1,112 @@
+"""Where each run's files lie, which runs are still to train, and claiming one of them."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+import store
+from plan import Job
+
+ALL_HELD, NONE_LEFT = -1, -2  # numbers, since they are sent to the other processes in place of a run's
+
+
+def _locate(job: Job, folder: Path, suffix: str, read: Callable[[Path], store.Record | None]) -> list[Path]:
+    """Where a run's record or checkpoint is written, and then where it lies under older keys.
+
+    Runs that share a name and differ in what they read, or in their processes, are numbered ~2, ~3 and so on.
+    """
+    places: list[Path] = []
+    for name in job._names():
+        for number in itertools.count(1):
+            path = folder / (f"{name}~{number}{suffix}" if number > 1 else f"{name}{suffix}")
+            if (about := read(path)) is None or job._fits(about, store.key_in(path)):
+                break
+        if about is not None or not places:
+            places.append(path)
+    return places
+
+
+def _records(out: Path, job: Job) -> list[Path]:
+    return _locate(job, out / "records", ".json", store.read_record)
+
+
+def _checkpoints(out: Path, job: Job) -> list[Path]:
+    return _locate(job, out / "work", ".checkpoint", store._read_about)
+
+
+def record_path(out: Path, job: Job) -> Path:
+    places = _records(out, job)
+    return next(filter(Path.exists, places), places[0])
+
+
+def work_path(out: Path, job: Job, kind: str) -> Path:
+    """A run's "checkpoint", its "progress", or its "again" mark, which says that its record is to be replaced."""
+    return out / "work" / f"{job.id}.{kind}"
+
+
+def _kept_path(out: Path, folder: str, record: Path) -> Path:
+    return out / folder / f"{record.stem}.safetensors"
+
+
+def _lacking(out: Path, job: Job) -> list[str]:
+    """The folders in which a finished run should have its network, and has none."""
+    folders = [folder for folder in job.keeps if not _kept_path(out, folder, record_path(out, job)).exists()]
+    return folders if folders and (store.read_record(record_path(out, job)) or {}).get("status") == "done" else []
+
+
+def pending(out: Path, job: Job) -> bool:
+    return work_path(out, job, "again").exists() or not record_path(out, job).exists() or bool(_lacking(out, job))
+
+
+def clear_work(out: Path, job: Job) -> None:
+    for folder in _checkpoints(out, job):
+        store.drop_checkpoint(folder)
+    work_path(out, job, "progress").unlink(missing_ok=True)
+
+
+def _begun_since(out: Path, job: Job, record: store.Record | None) -> bool:
+    about = store._read_about(_checkpoints(out, job)[0]) or {}
+    return bool(record) and about.get("finished", "") > record["finished"]  # type: ignore[index]
+
+
+def review(out: Path, job: Job, rerun: bool) -> None:
+    """Decide, once for the launch, whether a stored run is trained again. A divergence would only repeat itself."""
+    with suppress(Timeout), store.claim(out, job.id):
+        record = store.read_record(record_path(out, job))
+        if record and (rerun or record["status"] == "failed"):
+            work_path(out, job, "again").touch()
+        # The checkpoint of a stored run is left over from a crash, or is a newer one of a launch that keeps networks.
+        if rerun or (not pending(out, job) and not _begun_since(out, job, record)):
+            clear_work(out, job)
+
+
+def _review_all(jobs: list[Job], out: Path, mark: Path, rerun: bool) -> None:
+    """`mark` exists while a --rerun of these very runs is under way, so that repeating its command goes on with it."""
+    with FileLock(mark.with_suffix(".lock")):
+        afresh = rerun and not (mark.exists() and any(pending(out, job) for job in jobs))
+        for job in jobs:
+            review(out, job, afresh)
+        if afresh:
+            mark.touch()
+
+
+def claim_next(jobs: list[Job], out: Path, held: ExitStack, start: int = 0) -> int:
+    """The place in `jobs` of a run that this process now holds, or the reason why there is none.
+
+    It looks from `start` on and then wraps around, so a process passes each finished run once and not at every claim.
+    """
+    reason = NONE_LEFT
+    for step in range(len(jobs)):
+        if pending(out, job := jobs[place := (start + step) % len(jobs)]):
+            try:
+                with ExitStack() as trying:
+                    trying.enter_context(store.claim(out, job.id))
+                    if pending(out, job):
+                        held.push(trying.pop_all())
+                        return place
+            except Timeout:
+                reason = ALL_HELD
+    return reason
