@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
 
 from errors import InputError
-from folders import decode, square
 from hardware import Hardware
+from images import decode, square
 
 Transform = Callable[[Tensor], Tensor]
 

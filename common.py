@@ -25,6 +25,7 @@ import weights as _weights
 from batches import Batch, Examples, Feeder, Split, Task, _steps
 from errors import Diverged, InputError, _say_once
 from hardware import Hardware, choose_hardware, in_memory_order
+from identity import _unbind
 from metrics import (
     average_accuracy,
     backward_transfer,
@@ -131,6 +132,9 @@ class Method:
     run: Run
     state: dict[str, Any] = field(default_factory=dict, init=False)
     _caches: ClassVar[tuple[str, ...]] = ()  # attributes that `examples` makes again, and checkpoints leave out
+
+    def __post_init__(self) -> None:
+        """Once, before any task. It is here so that it is called for a subclass that is no dataclass too."""
 
     def stages(self) -> Sequence[int]:
         """The tasks at which the network is trained and then tested."""
@@ -617,8 +621,8 @@ def _load_weights(name: str, backbone: str | None) -> dict[str, Tensor] | None:
 
 
 def _weights_of(row: Row) -> dict[str, Tensor] | None:
-    own = getattr(row.model, "func", None) is _backbones._network
-    return _load_weights(row.weights or "none", row.model.keywords["name"] if own else None)  # type: ignore[attr-defined]
+    function, _, keywords = _unbind(row.model)
+    return _load_weights(row.weights or "none", keywords["name"] if function is _backbones._network else None)
 
 
 def _model_of(row: Row) -> Callable[..., nn.Module]:
@@ -644,6 +648,8 @@ class Result:
 
 def _start(row: Row, seed: int, data_dir: str | Path, hardware: Hardware) -> Method:
     sets = _reader(Path(data_dir).expanduser(), None, hardware.device)(row.benchmark)
+    for remark in (remark for data in sets for remark in data.remarks if data.name.endswith("/")):
+        _say_once(remark)
 
     def model(shape: tuple[int, int, int], heads: list[int]) -> nn.Module:
         net = _model_of(row)(shape, heads)

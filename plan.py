@@ -4,6 +4,7 @@ import argparse
 import itertools
 import math
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -69,6 +70,7 @@ class Entry:
     mine: bool = False  # it is not a paper's row on that paper's data
     command: list[str] = field(default_factory=list)  # in a search, the flags that run it on the test split
     test_sizes: dict[int, list[int]] = field(default_factory=dict)  # by seed, once the data is read
+    remarks: list[str] = field(default_factory=list)  # on its data
 
     @property
     def every_record(self) -> list[store.Record]:
@@ -138,7 +140,7 @@ def _inspect(
     """Build the network and take one step's gradient on the meta device, or on the CPU if it needs real values."""
     for device in ("meta", "cpu"):
         try:
-            with torch.device(device):
+            with torch.device(device), warnings.catch_warnings(action="ignore"):
                 checks._check_network(net := model(shape, list(heads)))
                 if isinstance(net, Growing):
                     for count in classes:
@@ -289,6 +291,7 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
                 entry.skipped = str(error)
                 break
             entry.tasks, entry.test_sizes[seed] = tasks, [len(task.test) for task in tasks]
+            entry.remarks = [remark for data in sets for remark in data.remarks]
             checks._check_tasks(entry.row, tasks, head_sizes(tasks))
             checks._check_pairing(entry.row, entry._network.kind)
             if flags.preset == "smoke" and (entry.size.trained > SMOKE_PARAMETERS or entry.size.flops > SMOKE_FLOPS):

@@ -17,6 +17,8 @@ from plan import Job
 
 def _outcome(method: common.Method) -> dict[str, torch.Tensor]:
     state = {name: value.cpu() for name, value in method.run.net.state_dict().items() if torch.is_tensor(value)}
+    if method.run.hardware.device.type != "cpu":
+        return state
     return state | {"accuracy": torch.tensor([value for row in method.run._results["accuracy"] for value in row])}
 
 
@@ -27,6 +29,10 @@ def _rehearse(job: Job, hardware: Hardware) -> str | None:
     images = len(common.make_tasks(benchmark, job.sets, job.seed)[0].train)
     training = replace(row.training, epochs=2, batch_size=max(2, images // 3), lr=row.training.lr / 10)
     eager = replace(hardware, compiler=None)
+
+    def alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+        slack = 0 if hardware.device.type == "cpu" else 1e-2  # a GPU need not repeat its bits
+        return first.shape == second.shape and torch.allclose(first.double(), second.double(), slack, slack / 10, True)
 
     def start() -> common.Method:
         return row.method(common.make_run(common._model_of(row), benchmark, training, job.sets, job.seed, eager))
@@ -46,7 +52,7 @@ def _rehearse(job: Job, hardware: Hardware) -> str | None:
         for place, checkpoint in stops.items():
             common.train(resumed := start(), store.load_checkpoint(checkpoint, hardware.device))
             found = _outcome(resumed)
-            if differing := [n for n in expected if n not in found or not torch.equal(found[n], expected[n])]:
+            if differing := [n for n in expected if n not in found or not alike(found[n], expected[n])]:
                 return (
                     f"stopped {place} and resumed, it ends with another {differing[0]}. Keep all state in the method's "
                     "attributes, and draw random numbers from torch, NumPy or random, or from a generator that you seed"

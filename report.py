@@ -103,8 +103,7 @@ def notes_on(entry: Entry, records: list[store.Record]) -> list[str]:
         entry.skipped,
         *([] if records else entry.earlier),
     ]
-    if entry.row.benchmark.holdout:
-        notes.append("Tested on held-out training images.")
+    notes += ["Tested on held-out training images."] if entry.row.benchmark.holdout else entry.remarks
     if entry.row.weights:
         notes.append(f"Pretrained weights: {settings(entry.row)['weights']}.")
     if quoted and entry.own.published and verdicts.impossible(entry.own.published, entry.paper_tasks):

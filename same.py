@@ -32,7 +32,7 @@ import plan
 import sources
 
 ROOT = Path(__file__).parent
-NOT_IN_KEYS = ("learn", "load_network", "_start", "_reader", "choose_hardware", "_weights_of", "_model_of")
+NOT_IN_KEYS = ("_unbind", "learn", "load_network", "_start", "_reader", "choose_hardware", "_weights_of", "_model_of")
 ROUNDING = 1e-3  # of the distance that the weights move
 
 

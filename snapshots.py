@@ -349,8 +349,7 @@ class _Graph:
             if kind in _GENERATORS:
                 fresh: dict[type, Any] = {np.random.Generator: np.random.default_rng}
                 fresh[torch.Generator] = partial(kind, "cpu" if node["host"] else self.device)
-                make: Any = fresh.get(kind, kind)
-                first = first or make()
+                first = first or (fresh[kind] if kind in fresh else kind)()  # noqa: SIM401
                 _set_generator(first, decode(node["value"]))
             if first is not None:
                 return first

@@ -12,7 +12,8 @@ from torch import Tensor
 import readers
 from batches import Split
 from errors import InputError
-from folders import named, read_folder
+from folders import _Folder, _read
+from layouts import named
 from readers import Labelled
 
 # Classes, training images and test images of the complete sets.
@@ -40,6 +41,9 @@ class Data:
     classes: list[str]
     digest: str
     notes: tuple[str, ...] = ()  # how it departs from the complete set with its official split
+    remarks: tuple[str, ...] = ()  # what is worth knowing and is no departure
+    tested_on: str = ""
+    passed_over: str = ""
 
 
 def rank_in_group(groups: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ def hold_out(split: Split, share: float, classes: list[str]) -> tuple[Split, Spl
 
 def assemble(name: str, classes: list[str], parts: list[Labelled], device: torch.device) -> Data:
     """Order each split by label and content, so that neither file names nor packing change a result."""
-    digest, splits, notes = hashlib.sha256(), [], []
+    digest, splits, notes, remarks = hashlib.sha256(), [], [], []
     for images, labels, hashes in parts:
         order = np.lexsort((hashes, labels))
         digest.update(labels[order].astype("<i8").tobytes() + hashes[order].astype("<u8").tobytes())
@@ -70,9 +74,11 @@ def assemble(name: str, classes: list[str], parts: list[Labelled], device: torch
         splits = list(hold_out(splits[0], 0.2, classes))
         notes.append(f"{name} has no test split: 20% of each class is held out, with seed 0")
     train, test = splits
+    if leaked := int(np.isin(parts[-1].hashes[test.index], parts[0].hashes[train.index]).sum()):
+        remarks.append(f"{leaked:,} of the {len(test):,} test images are also training images")
     if name in COMPLETE and (len(classes), len(train), len(test)) != COMPLETE[name]:
         notes.append(f"{name} is not the complete set: {len(train):,} training and {len(test):,} test images")
-    return Data(name, train, test, classes, digest.hexdigest(), tuple(notes))
+    return Data(name, train, test, classes, digest.hexdigest(), tuple(notes), tuple(remarks))
 
 
 def generated(classes: int, train: int, test: int, seed: int = 0, device: torch.device | None = None) -> Data:
@@ -107,6 +113,11 @@ def find_imagenet(root: Path) -> Path:
     train = named(root, ("train",)) if root.is_dir() else None
     if train and any(train.glob("n[0-9]*")):
         return root
+    if packed := sorted(root.glob("ILSVRC*.tar")):
+        raise NoImageNet(
+            f"{packed[0]} is still packed. Unpack the training tar, and each tar in it, into "
+            f"{root / 'imagenet/train/<wnid>'}, and put the validation images in {root / 'imagenet/val/<wnid>'}."
+        )
     raise NoImageNet(
         f"ImageNet-1K is not in {root} and is never downloaded. Put its train and val folders, or Kaggle's ILSVRC and "
         f"LOC_val_solution.csv, in {root / 'imagenet'}, {readers.OFFLINE}."
@@ -117,25 +128,26 @@ def read(name: str, root: Path, cache: Path | None, size: int, stream: bool, dev
     """A set of `COMPLETE` from under `root`, or the folder `name`. `ONE_FORM` ignores `size` and `stream`."""
     classes = [str(label) for label in range(100 if name == "cifar100" else 10)]
     if name in readers.IDX:
-        parts = readers.read_mnist(name, root)
+        found = _Folder(classes, readers.read_mnist(name, root))
     elif name in readers.CIFAR:
         folder = None if readers.cifar_places(name, root) else find_folder(root, name)
-        if folder and named(folder, ("train",)):
-            classes, parts = read_folder(folder, 32, cache)
-        else:
-            parts = readers.read_cifar(name, root)
+        as_folders = folder and named(folder, ("train",))
+        found = _read(folder, 32, cache) if folder and as_folders else _Folder(classes, readers.read_cifar(name, root))
     elif name == "tiny-imagenet":
         folder = find_folder(root, name, "tiny-imagenet-200") or readers.unzip(
             readers.download(readers.TINY_IMAGENET, root / "tiny-imagenet-200.zip"), root / "tiny-imagenet-200"
         )
-        classes, parts = read_folder(folder, 64, cache, stream)
+        found = _read(folder, 64, cache, stream)
     elif name == "imagenet":
-        classes, parts = read_folder(find_imagenet(root), size, cache, stream)
-        if len(parts) == 1:
+        found = _read(find_imagenet(root), size, cache, stream)
+        if len(found.splits) == 1:
             raise InputError(f"ImageNet's val folder is missing from {find_imagenet(root)}. Put it beside train.")
     else:
-        classes, parts = read_folder(Path(name), size, cache, stream)
-    return assemble(short_name(name), classes, parts, device)
+        found = _read(Path(name), size, cache, stream)
+    data = assemble(short_name(name), found.classes, found.splits, device)
+    tested_on = found.tested_on or "a fifth of each class, as it has no test split"
+    remarks = tuple(f"In {data.name}, {remark}." for remark in (*found.remarks, *data.remarks))
+    return replace(data, remarks=remarks, tested_on=tested_on, passed_over=found.passed_over)
 
 
 def short_name(name: str) -> str:

@@ -28,6 +28,7 @@ import history
 import meter
 import networks
 import plan
+import preview
 import reads
 import rehearsal
 import report
@@ -267,6 +268,7 @@ def announce(table: Table, planned: list[Entry], jobs: list[Job], left: int, sea
     what = f"Search of {len(planned)} settings" if search else "Plan"
     print(f"{table.title}\n{what}: {len(jobs)} runs, {len(jobs) - left} stored, {left} to train. Device: {device}.")
     lines = [*(entry.skipped for entry in planned if entry.skipped), *(note for job in jobs for note in job.notes)]
+    lines += [remark for entry in planned for remark in entry.remarks]
     rows_of: dict[str, list[str]] = {}
     for entry in planned:
         for line in [] if entry.every_record else entry.earlier:
@@ -364,6 +366,7 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
         spread = f"processes × threads: {accelerator.num_processes} × {torch.get_num_threads()}"
         announce(table, planned, jobs, len(to_do), flags.search, f"{device}; {spread}")
         _say_lacking(to_do, out)
+        preview._show([(data, job.row.benchmark) for job in jobs for data in job.sets], out / f"{table.name}-data.png")
     with _together(accelerator, out) if jobs else nullcontext():
         history._take_up(planned, out)  # what the first process has adopted meanwhile
         with meter.showing(to_do, out / "work", partial(pending, out), finished) if first and to_do else nullcontext():

@@ -50,7 +50,8 @@ def _settable(row: Row) -> dict[str, tuple[Any, Any]]:
             for p in list(inspect.signature(function).parameters.values())[given + len(bound) :]:
                 if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name != "pretrained":
                     found[f"{part}.{p.name}"] = p.annotation, keywords.get(p.name, p.default)
-        found = {f"{part}.{name}": (None, value) for name, value in keywords.items()} | found  # taken by **options
+        for name, value in keywords.items():
+            found.setdefault(f"{part}.{name}", (None, value))  # it is taken by **options
     return {name: (_kind(hint, value), value) for name, (hint, value) in found.items()}
 
 

@@ -104,7 +104,7 @@ def _extract(found: Weights, expected: Weights, network: str, source: str) -> We
     fitting = [prefix for prefix in prefixes if not misfits(prefix)]
     if not fitting:
         key = min(map(misfits, prefixes), key=len)[0]
-        raise InputError(f"{source} is not {network}: {key} does not fit. Use that architecture, or other weights.")
+        raise InputError(f"{source} is not {network}: {key} does not fit. Use that architecture, {ALTERNATIVES}.")
     if len(fitting) > 1 and not source.endswith("#"):
         names = [prefix.removesuffix(".") for prefix in fitting]
         choice = shlex.quote(f"{source.partition('#')[0]}#{names[0]}")

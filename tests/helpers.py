@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -61,7 +62,8 @@ ROWS = [Row("plain", smooth_net, SGD, benchmark=TINY), Row("with BN", small_net,
 
 
 def table(rows=ROWS, **options):
-    return Table("exp_tiny.py", "A tiny table.", rows, [Claim("BN helps", "forgetting", "with BN", "plain")], **options)
+    claims = [Claim("BN helps", "forgetting", "with BN", "plain")]
+    return Table("exp_tiny.py", "A tiny table.", rows, claims if len(rows) > 1 else [], **options)
 
 
 def run(out, *flags, of=None):
@@ -107,3 +109,23 @@ def shades(root):
             pixels = (np.arange(48) * (label + 1) * 37 + number * 11 + count) % 256
             Image.fromarray(pixels.astype(np.uint8).reshape(4, 4, 3)).save(root / split / f"c{label}/{number}.png")
     return root
+
+
+def blocks(page, kind="python|sh"):
+    """A page's examples, each with its language."""
+    return re.findall(rf"```({kind})\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def example(page, number):
+    """What a Python example defines, given the names that a copy of Table 1 has."""
+    names = {"__name__": "__main__", "ROWS": [], "CNN": SGD, "cnn": models.cnn}
+    exec(blocks(page, "python")[number][1], names := names | {"Row": Row, "Training": Training, "partial": partial})
+    return names
+
+
+def logged(out):
+    """The curves of each run in TensorBoard's folder."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    runs = [EventAccumulator(str(folder)).Reload() for folder in sorted(out.glob("logs/*"))]
+    return [{tag: [[e.step, e.value] for e in each.Scalars(tag)] for tag in each.Tags()["scalars"]} for each in runs]

@@ -1,17 +1,20 @@
 import csv
 import math
+import re
 from dataclasses import replace
 from statistics import stdev
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import ROWS, run, table
+from helpers import ROWS, records, run, shades, table
 
 import figures
 import report
+import store
 import verdicts
-from common import Claim, Published
+from common import Claim, Published, Table
+from methods import Joint
 
 PAPER = Published(0.3, (62.2, 1.35), (12.6, 1.14), (74.1, 7.72))
 
@@ -35,7 +38,10 @@ def test_a_rows_verdict(ours, verdict):
 @pytest.mark.parametrize(
     ("differences", "options", "verdict"),
     [
-        ([1, 1.5, 2], {}, "holds"),  # 1.5 ± 1.24
+        ([1, 1.5, 2], {}, "holds"),  # 1.5 ± 1.24, and chance is 1.41
+        ([0.01, 0.01], {}, "undecided"),
+        ([0.01, 0.01], {"percent": False}, "holds"),
+        ([50], {"percent": False}, "undecided"),
         ([0.5, 1, 1.5], {}, "undecided"),
         ([-1, -1.5, -2], {}, "fails"),
         ([10], {"spread": 2.65}, "undecided"),
@@ -136,3 +142,56 @@ def test_the_tree_as_text():
     lines = figures.tree_text(nodes).splitlines()
     assert lines[:4] == ["backbone", "  task 1", "    task 3 (0.25)", "  task 2 (lowest 0.90)"]
     assert lines[-1] == "task 3: 0.250 0.500"
+
+
+@pytest.mark.parametrize(("freedom", "point"), [(1, 12.706), (2, 4.303), (10, 2.228), (30, 2.042), (1000, 1.962)])
+def test_students_t_as_the_tables_give_it(freedom, point):
+    assert verdicts._student(freedom) == pytest.approx(point, abs=1e-3)
+
+
+def test_failed_and_unshared_seeds_are_said(tmp_path, capsys):
+    run(tmp_path, "--seeds", 0, 1, 2)
+    for name, record in records(tmp_path).items():
+        if (record["row"], record["seed"]) == ("plain", 1):
+            store.write_record(tmp_path / "records" / name, record | {"status": "diverged", "cause": "diverged"})
+    capsys.readouterr()
+    summary = run(tmp_path, "--seeds", 0, 1, 2)[1]
+    said, ends = capsys.readouterr().out, [np.mean(each["accuracy"][-1]) for each in summary["rows"][1]["runs"]]
+    assert "Undecided: BN helps." in said and "Failed seeds of plain: 1." in said
+    assert "Failed seeds of plain, left out: 1." in figures.bars(summary)["bars"].get_supxlabel()
+    assert "different class orders. Over the seeds that all have (0, 2)" in said
+    assert f"with BN {(ends[0] + ends[2]) / 2:.1f} /" in said
+
+
+def test_a_joint_row_is_drawn_without_its_forgetting(tmp_path):
+    makers = [figures.against_parameters, figures.bars, figures.over_tasks]
+    summary = run(tmp_path, of=table([ROWS[0], replace(ROWS[1], method=Joint)], figures=makers))[1]
+    drawn = figures.against_parameters(summary)
+    assert [len(drawn[name].axes[0].containers) for name in ("fig1b", "fig1c")] == [2, 1]
+
+
+def test_own_data_gets_nothing_of_the_papers(tmp_path):
+    quoted = Table("exp_tiny.py", "Table 1 on CIFAR-100.", [replace(ROWS[0], published=PAPER, note="Misprinted.")])
+    summary = run(tmp_path, "--dataset", shades(tmp_path / "leaves"), "--epochs", 1, of=quoted)[1]
+    texts = [(tmp_path / f"tiny.{suffix}").read_text() for suffix in ("md", "tex")]
+    texts += [(tmp_path / "tiny.csv").read_text().splitlines()[1], figures.bars(summary)["bars"].get_supxlabel()]
+    assert not re.search(r"62\.2|CIFAR|erdict|protocol|ublished|Misprinted", "".join(texts))
+    assert texts[0].startswith("# tiny on leaves/") and "epochs 1 in place of 2" in texts[0]
+
+
+def test_latex_has_booktabs_greek_and_the_best_in_bold(tmp_path):
+    rows = run(tmp_path, of=table([replace(ROWS[0], name="α=Δ"), ROWS[1]]))[1]["rows"]
+    text = (tmp_path / "tiny.tex").read_text()
+    best = [pick(row[m]["mean"] for row in rows) for m, pick in zip(report.OF_MATRIX, (max, min, max), strict=True)]
+    assert set(re.findall(r"textbf{(.*?)}", text)) == {f"{value:.1f}" for value in best}
+    assert re.findall(r"\\(\w+rule|hline)", text) == ["toprule", "midrule", "bottomrule"]
+    assert r"$\alpha$=$\Delta$" in text and text.isascii()
+
+
+def test_figures_keep_names_whole_and_apart(tmp_path):
+    names = ("bn 0.1", "bn 0-1", "Fine-tuning")
+    makers = [lambda summary: figures.batch_norm(summary, {})]
+    summary = run(tmp_path, of=table([replace(ROWS[1], name=name) for name in names], figures=makers))[1]
+    legend = figures.against_parameters(summary)["fig1b"].axes[0].get_legend()
+    assert [text.get_text().strip() for text in legend.get_texts()] == ["bn", "Fine-tuning"]
+    assert len(list(tmp_path.glob("tiny-bn-0-1-*.png"))) == 2

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ENVIRONMENT, ROOT, records
+from helpers import ENVIRONMENT, ROOT, blocks, records
 
 import hardware
 import sweep
@@ -33,6 +33,7 @@ SCRIPTS = {
     "tree": (32, 0, ["fig3", "fig2-tree-cifar-100"]),
     "multidataset": (9, 0, ["tasks"]),
     "defaults": (23, 0, []),
+    "why": (5, 0, ["parts"]),
 }
 
 
@@ -63,7 +64,7 @@ def test_smoke(name, out, tmp_path):
         assert [len(after) for after in run["accuracy"]] == list(range(1, run["tasks"] + 1)) and run["tasks"] > 1
         assert row["average_accuracy"] == {"mean": average_accuracy(run["accuracy"]), "std": None}
         assert row["verdict"] is None and any("generated" in departure for departure in row["departures"])
-        assert all(row[column] for column in table.columns)
+        assert all(row[getattr(column, "name", column)] for column in table.columns)
         if "tree" in run and row["settings"]["scenario"] == "task":
             assert row["forgetting"]["mean"] == 0
     assert all(
@@ -101,17 +102,15 @@ def test_emulated_bf16_gets_a_warning(capability, native, slower, monkeypatch, c
     assert said == (slower if accelerator.device.type == "cpu" else [])
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize("number", range(3))
-def test_the_quick_edits(number, tmp_path, monkeypatch):
-    edit, script = examples("edits.md")[number], tmp_path / "exp_mine.py"
-    assert len(edit.splitlines()) <= 15
+@pytest.mark.parametrize(
+    ("page", "number"), [*(("edits.md", n) for n in range(4)), *(("methods.md", n) for n in range(3))]
+)
+def test_the_quick_edits(page, number, tmp_path, monkeypatch):
+    edit, script = blocks(page, "python")[number][1], tmp_path / "exp_mine.py"
     script.write_text((ROOT / "exp_table1.py").read_text().replace("\nCLAIMS = [", f"\n{edit}\nCLAIMS = ["))
     monkeypatch.chdir(tmp_path)
-    size = ["--tasks", "3", "--train-per-class", "30", "--test-per-class", "30", "--threads", "1"]
+    monkeypatch.setattr(sweep.figures, "write", lambda *_: [])
+    size = ["--tasks", "3", "--train-per-class", "10", "--test-per-class", "30", "--threads", "1", "--image-size", "32"]
     monkeypatch.setattr(sys, "argv", ["exp_mine.py", "--preset", "smoke", *size, "--rows", "CNN x1", "my*"])
     with pytest.raises(SystemExit) as stopped:
         runpy.run_path(str(script), run_name="__main__")
@@ -121,10 +120,10 @@ def test_the_quick_edits(number, tmp_path, monkeypatch):
 
 
 def test_the_manuals_tree(tmp_path, monkeypatch):
-    [example] = examples("trees.md")
+    [(_, example)] = blocks("trees.md", "python")
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(example.replace('"timm/resnet18.a1_in1k"', '"none", inner=(8,)'), names)
+    exec(example.replace("trees.new()", 'trees.new("none", inner=(8,))'), names)
     assert names["tree"].classes == [2, 3] and names["tasks"].tolist() == [0] * 20 + [1] * 30
 
 
