@@ -24,7 +24,7 @@ import snapshots as _snapshots
 import weights as _weights
 from batches import Batch, Examples, Feeder, Split, Task, _steps
 from errors import Diverged, InputError, _say_once
-from hardware import Hardware, choose_hardware, in_memory_order
+from hardware import Hardware, _is_bare_sgd, _subtract, choose_hardware, in_memory_order
 from identity import _unbind
 from metrics import (
     average_accuracy,
@@ -235,8 +235,11 @@ def update(run: Run, after_step: Callable[[], None] | None = None) -> None:
         scaler.unscale_(optimizer)
     if clip:
         nn.utils.clip_grad_norm_(used, clip)
-    with in_memory_order(optimizer, used):
-        scaler.step(optimizer)
+    if _is_bare_sgd(optimizer) and not scaler.is_enabled():
+        _subtract(optimizer)
+    else:
+        with in_memory_order(optimizer, used):
+            scaler.step(optimizer)
     scaler.update()
     while run._after_update:
         run._after_update.pop()()

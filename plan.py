@@ -27,7 +27,7 @@ from batches import Task
 from common import Benchmark, Measure, Row, Table, _weights_of, head_sizes, make_tasks
 from errors import InputError
 from hardware import Hardware
-from identity import _SHARED, _is_library_file, _unbind
+from identity import _SHARED, _is_library_file, _unbind, fingerprint
 from keys import _Identity
 from methods import Cumulative, Joint, Memory
 from models import Growing, Shape, Tree
@@ -105,6 +105,7 @@ class Job:
     earlier_reads: dict[str, str] = field(default_factory=dict)  # from before it was resumed
     measures: Sequence[Measure] = ()
     keeps: Sequence[str] = ()  # "models" and "trees", if its network is wanted there
+    rehearsed: bool = False
 
     def _names(self) -> list[str]:
         """What its record or checkpoint may be called."""
@@ -311,7 +312,12 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
                 }
                 job.keeps = [folder for folder in wanted if wanted[folder]]
                 found.setdefault(name, job)
-    return sorted(found.values(), key=lambda job: job.cost)
+    cheapest_first, kinds = sorted(found.values(), key=lambda job: job.cost), set()
+    for job in (job for job in cheapest_first if flags.preset == "smoke" and not job.identity.shipped):
+        code = [_unbind(job.row.model)[0], job.row.method, job.row.benchmark.stream, job.row.benchmark.augment]
+        job.rehearsed = (kind := fingerprint(code)) not in kinds  # one size of a model stands for the others
+        kinds.add(kind)
+    return cheapest_first
 
 
 def collect(planned: list[Entry], paths: Sequence[Path]) -> None:

@@ -52,7 +52,7 @@ from claims import (
 from claims import review as review
 from common import Method, Run, Table, _model_of, average_accuracy, head_sizes, make_run, make_tasks, train
 from errors import Diverged, InputError, _say_once
-from hardware import Hardware, _check_launcher, _tf32, choose_hardware
+from hardware import Hardware, _check_launcher, _tf32, choose_hardware, cores_for_this_process
 from identity import fingerprint
 from models import Tree
 from plan import Entry, Job
@@ -111,14 +111,14 @@ def _resume(job: Job, out: Path, hardware: Hardware) -> dict[str, Any] | None:
             # What the run read before it stopped may not be read again.
             earlier = {name: reads._now(name) for name in about.get("identity", {}).get("reads", {})}
             remarks = [*saved.get("remarks", []), job.identity.adoption(about, folder.name)]
-            return saved | {"reads": earlier, "remarks": list(filter(None, remarks))}
+            return saved | {"reads": earlier, "remarks": list(filter(None, remarks)), "threads": about.get("threads")}
     return None
 
 
 def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[str, Any]:
     """Train one run from its last checkpoint, and return its part of the record."""
     row, folder, first = job.row, _checkpoints(flags.out, job)[0], hardware.rank == 0
-    if flags.preset == "smoke" and not job.identity.shipped and (fault := rehearsal._rehearse(job, hardware)):
+    if job.rehearsed and (fault := rehearsal._rehearse(job, hardware)):
         return {"status": "failed", "cause": fault}
     if hardware.compiler:
         torch.compiler.reset()  # or earlier runs would use up the number of recompilations allowed
@@ -126,6 +126,8 @@ def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[s
     saved = _resume(job, flags.out, hardware)
     job.earlier_reads, remarks = (saved["reads"], saved["remarks"]) if saved else ({}, [])
     start = time.monotonic() - (saved["seconds"] if saved else 0)
+    if saved and not flags.threads and 0 < (saved["threads"] or 0) <= cores_for_this_process():
+        torch.set_num_threads(saved["threads"])  # the default depends on the machine's load, and the bits on it
     if saved and first:
         place = f"task {len(saved['log']['accuracy']) + 1}, epoch {saved['epoch'] + 1}"
         print(report.printable(f"{job.label}: going on at {place}"), flush=True)
@@ -146,7 +148,8 @@ def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[s
             send()
 
         try:
-            train(row.method(run), saved, save, progress, job.measures)
+            brief = flags.preset == "smoke" and job.identity.shipped and not flags.given & {"epochs", "train_per_class"}
+            train(row.method(run), saved, None if brief else save, progress, job.measures)
         except _Unholdable as error:
             if hardware.processes > 1 or not saved:
                 raise
@@ -226,7 +229,7 @@ def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None
     A run that does not fit here may fit elsewhere, so it stays open to other processes.
     """
     too_large: dict[str, Job] = {}  # the first run of each key that ran out of memory
-    left, place, any_fitted = list(jobs), 0, False
+    left, place, any_fitted, threads = list(jobs), 0, False, torch.get_num_threads()
     while any_fitted or len(too_large) < _STARVED_AFTER:
         with ExitStack() as held:
             choice = claim_next(left, flags.out, held, place) if hardware.rank == 0 else 0
@@ -236,6 +239,7 @@ def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None
                 time.sleep(0.5)
                 continue
             job, place = left[choice], choice
+            torch.set_num_threads(threads)  # a resumed run may have taken its own
             result = attempt(job, flags, hardware)
             if result.get("cause") == _NO_MEMORY:
                 too_large[job.identity.key] = job

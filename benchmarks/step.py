@@ -18,7 +18,7 @@ from torch import nn
 
 import sources
 from common import SPLIT_CIFAR100, Method, Run, Training, make_run, train
-from hardware import Hardware, keep_freed_memory
+from hardware import Hardware
 from models import cnn
 
 REPEATS = 3
@@ -67,7 +67,6 @@ def read_cifar100() -> sources.Data:
 
 def main() -> None:
     data = read_cifar100()
-    keep_freed_memory()  # it speeds up Avalanche too, which runs in this process
     print(f"{Hardware().name()}, torch {torch.__version__}; median (least to most) of {REPEATS} turns each")
     for width, threads, epochs in ((1, 1, 3), (4, 2, 1)):
         torch.set_num_threads(threads)

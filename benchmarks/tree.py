@@ -11,13 +11,12 @@ import torch
 
 from benchmarks.step import read_cifar100
 from common import TREE_CIFAR100, Training, make_run, train
-from hardware import Hardware, keep_freed_memory
+from hardware import Hardware
 from methods import GrowTree, entropy_ratio
 from models import Tree, resnet18
 
 
 def main() -> None:
-    keep_freed_memory()
     torch.manual_seed(0)
     data, model = read_cifar100(), partial(Tree, pretrained=resnet18(None, batch_norm=True).state_dict())
     benchmark = replace(TREE_CIFAR100, tasks=2, train_per_class=25, test_per_class=25)

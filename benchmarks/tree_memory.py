@@ -18,13 +18,12 @@ import sources
 import store
 from benchmarks.step import DATA_DIR
 from common import TREE_MNIST, Training, checkpoint, make_optimizer, make_run, update
-from hardware import Hardware, keep_freed_memory
+from hardware import Hardware
 from methods import GrowTree
 from models import Tree, resnet18
 
 
 def main() -> None:
-    keep_freed_memory()
     data = sources.read("mnist", DATA_DIR, DATA_DIR, 28, False, torch.device("cpu"))
     model = partial(Tree, pretrained=resnet18(None, batch_norm=True).state_dict())
     run = make_run(model, TREE_MNIST, Training(1e-4, 128, 5, optimizer="adam"), [data], 0, Hardware())

@@ -1,0 +1,60 @@
+"""What each of the CPU's tricks gains alone: a step without it against a step with it, in turns and on one thread.
+
+python -m benchmarks.tricks
+"""
+
+import statistics
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import torch
+
+import common
+import exp_table1
+import exp_table10
+import exp_tree
+import hardware
+import models
+import sources
+
+ROWS = {row.name: row for row in [*exp_table1.ROWS, *exp_table10.ROWS, *exp_tree.ROWS]}
+TREE = "tree, CIFAR-100"
+WITHOUT = {
+    "the product": (["CNN x4", "CNN x8", TREE], lambda: patch.object(hardware, "suits", lambda _: False)),
+    "memory order": (["ResNet-18", TREE], lambda: patch.object(common, "in_memory_order", lambda *_: nullcontext())),
+    "bare SGD": (["CNN x1", "CNN x4", "MLP-512"], lambda: patch.object(common, "_is_bare_sgd", lambda _: False)),
+}
+REPEATS = 5
+
+
+def step_seconds(name: str) -> float:
+    """The median of an epoch's steps."""
+    row, ticks = ROWS[name], []
+    data = sources.generated(5, 40 if name in ("CNN x1", "MLP-512") else 12, 1)
+    benchmark, training = replace(row.benchmark, tasks=1), replace(row.training, epochs=1, lr=1e-3)
+    model = partial(row.model, pretrained=models.resnet18(None, True).state_dict()) if row.weights else row.model
+    run = common.make_run(model, benchmark, training, [data], 0, hardware.Hardware())
+    common.train(row.method(run), progress=lambda _: ticks.append(time.perf_counter()))
+    return float(torch.tensor(ticks, dtype=torch.double).diff().median())
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    print(f"{hardware.Hardware().name()}, torch {torch.__version__}; the median gain of {REPEATS} turns")
+    for trick, (names, without) in WITHOUT.items():
+        for name in names:
+            ratios = []
+            for _ in range(REPEATS):
+                times = []
+                for way in (without, nullcontext):
+                    with way():
+                        times.append(step_seconds(name))
+                ratios.append(times[0] / times[1])
+            print(f"{trick}, {name}: {statistics.median(ratios) - 1:+.0%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
