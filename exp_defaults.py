@@ -1,6 +1,8 @@
 """Where the defaults that no paper gives come from: candidates, on held-out training images of the first three tasks.
 
-accelerate launch --mixed_precision bf16 exp_defaults.py --weights timm/resnet18.a1_in1k --seeds 0
+accelerate launch exp_defaults.py --seeds 0
+
+A default gives way to another candidate only if that wins by more than a point.
 """
 
 from dataclasses import replace

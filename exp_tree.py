@@ -27,7 +27,7 @@ from models import PNN, Discriminant, Separate, Tree, baseline_resnet
 
 adam = partial(Training, batch_size=128, weight_decay=1e-6, optimizer="adam")
 sgd = partial(Training, batch_size=128, momentum=0.9)
-ewc, agem = partial(EWC, strength=100), partial(AGEM, per_task=250, reference_size=256)  # λ from exp_defaults.py
+ewc, agem = partial(EWC, strength=1000), partial(AGEM, per_task=250, reference_size=256)  # λ from exp_defaults.py
 MNIST, CIFAR, TINY = TREE_MNIST, TREE_CIFAR100, TREE_TINY_IMAGENET
 FLAT_MNIST = replace(MNIST, shape=(1, 28, 28), mean=(0.1307,), std=(0.3081,))
 FLAT_CIFAR, FLAT_TINY = replace(CIFAR, shape=(3, 32, 32)), replace(TINY, shape=(3, 32, 32))
@@ -105,7 +105,7 @@ ROWS += [
     ours("tree+, CIFAR-100", plus, method=annealed),
     ours("small tree, CIFAR-100", partial(plus, inner=(256, 128)), method=annealed),
     ours("lda, CIFAR-100", Discriminant, method=FitDiscriminant),
-    ours("tree+ no task label, CIFAR-100", plus, benchmark=NO_TASK, method=annealed),
+    ours("tree+ no task label, CIFAR-100", partial(plus, lda_weight=1), benchmark=NO_TASK, method=annealed),
     ours("lda no task label, CIFAR-100", Discriminant, benchmark=NO_TASK, method=FitDiscriminant),
 ]
 

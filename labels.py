@@ -131,7 +131,7 @@ def _read(path: Path, find: _Finder, classes: Sequence[str] = ()) -> Listing | N
             errors.append(error)
     # With no classes to check by, a column that fails is no proof that another is the one that was meant.
     undecided = not classes and len(of_labels) - bool(set(of_labels) & set(of_images)) > 1
-    if undecided or any(sorted(other.values()) != sorted(readings[0].values()) for other in readings):
+    if undecided or any(other != readings[0] for other in readings):
         raise InputError(
             f"The columns of {path} can be read in more than one way. Give it a header that names two of them, "
             'as in "image,label".'

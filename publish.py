@@ -1,4 +1,4 @@
-"""Make docs/results.md and its figures from the run records in docs/records.
+"""Make docs/results.md, docs/commands.md and the figures from the run records in docs/records.
 
 python publish.py         # from the records that are there
 python publish.py runs    # after adding those in runs/ that belong on the page
@@ -12,6 +12,10 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from tabulate import tabulate
 
 import figures
 import flags
@@ -31,20 +35,28 @@ SECTIONS = [
     ("table1", ["--lr-decay", "0.8"]),
     *((f"table{number}", []) for number in range(2, 12)),
     ("bn_stats", []),
+    ("why", []),
     ("tree", []),
-    ("tree", OTHER_WEIGHTS),
     ("multidataset", []),
+    ("defaults", []),
+    ("tree", OTHER_WEIGHTS),
+    ("tree", [*OTHER_WEIGHTS, "--set", "lda_weight=0.1", "--rows", "tree+ no task label*"]),
     ("multidataset", OTHER_WEIGHTS),
     ("defaults", OTHER_WEIGHTS),
 ]
 INTRODUCTION = """# Results
 
-`python publish.py` makes this page from the {count} run records in [records](records), which hold each run's accuracy
-matrix, commit, hardware, precision and time. To add yours, run a command below and then `python publish.py runs`.
-The manual explains the [verdicts](runs.md#verdicts), [our readings of the papers](protocol.md) and
-[the rows that miss](misses.md). Times are by the clock, often with other work on the same core.
-Joint accuracy takes a second run, which the commands of Tables 4 and 5 also train; a dash stands where it has not run.
+{rows} published rows and {claims} claims have run. `python publish.py` makes this page from the {count} run records in
+[records](records). The manual has [the commands and the rows not run](commands.md), and explains the
+[verdicts](runs.md#verdicts), [our readings of the papers](protocol.md) and [the rows that miss](misses.md).
 """
+COMMANDS = """# Commands
+
+What made each of the [results](results.md), and the rows that have not run. To add yours, run a command and then
+`python publish.py runs`. Times are by the clock, often with other work on the same core. Joint accuracy takes a second
+run, which the commands of Tables 4 and 5 also train; the results have a dash where it has not run.
+"""
+_Section = tuple[Table, list[str], list[Entry]]
 
 
 def sections(records: Path) -> list[tuple[Table, list[str], list[Entry]]]:
@@ -80,7 +92,7 @@ def seed_by_seed(summary: Summary) -> list[str]:
 
 
 def launch(table: Table, given: Sequence[str], precision: str = "fp32") -> str:
-    mixed = ["--mixed_precision", precision] * (precision != "fp32")
+    mixed = [] if precision == "fp32" else ["--mixed_precision", precision]
     return shlex.join(["accelerate", "launch", *mixed, Path(table.script).name, *given])
 
 
@@ -92,13 +104,130 @@ def commands(table: Table, given: list[str], ran: list[Entry]) -> list[str]:
             seeds = sorted({r["seed"] for r in entry.every_record if (r["precision"], r["threads"]) == how})
             rows.setdefault((*how, tuple(map(str, seeds))), []).append(entry.row.name)
     return [
-        launch(table, [*given, "--threads", str(threads), "--seeds", *seeds, "--rows", *names], precision)
+        launch(
+            table,
+            [*flags._without(given, ["--rows"]), "--threads", str(threads), "--seeds", *seeds, "--rows", *names],
+            precision,
+        )
         for (precision, threads, seeds), names in rows.items()
     ]
 
 
 def heading(table: Table, given: list[str]) -> str:
-    return report.escape_markdown(table.title.rstrip(".")) + f" (`{shlex.join(given)}`)" * bool(given)
+    title = report.escape_markdown(table.title.rstrip("."))
+    return f"{title} (`{shlex.join(given)}`)" if given else title
+
+
+def _ran(planned: list[Entry]) -> list[Entry]:
+    return [entry for entry in planned if entry.every_record]
+
+
+def _link(table: Table, given: list[str]) -> str:
+    title = "Other pretrained weights" if "--weights" in given else heading(table, given)
+    anchor = re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")  # GitHub's rule
+    return f"[`{shlex.join([table.name, *given[:2]])}`](#{anchor})"
+
+
+def _claims(found: list[tuple[_Section, Summary]]) -> list[list[str]]:
+    """Every claim at the protocol, and those that have run off it. Those that have run come first."""
+    lines = []
+    for (table, given, planned), summary in found:
+        for claim in (claim for claim in summary["claims"] if claim["seeds"] or not given):
+            metric = report.LABELS.get(claim["metric"], claim["metric"]).lower()
+            size = f"{report.show(claim['difference'])} in {metric}" if claim["seeds"] else "-"
+            where = _link(table, given) if _ran(planned) else f"`{table.name}`"
+            verdict = claim["verdict"].removesuffix(" (one seed)")
+            lines.append([report.escape_markdown(claim["text"]), where, verdict, size, str(claim["seeds"])])
+    return sorted(lines, key=lambda line: line[-1] == "0")
+
+
+def _against_published(summary: Summary) -> dict[str, Figure]:
+    rows = sorted(summary["rows"], key=lambda row: row["published"]["average_accuracy"]["mean"])
+    figure = Figure(figsize=(7, 1.2 + 0.2 * len(rows)), layout="constrained")
+    axes, lines = figure.subplots(), range(len(rows))
+    ours = [row["average_accuracy"]["mean"] for row in rows]
+    theirs = [row["published"]["average_accuracy"]["mean"] for row in rows]
+    axes.hlines(lines, ours, theirs, color="0.75", zorder=0)
+    axes.plot(theirs, lines, "kd", markerfacecolor="white", label="published")
+    axes.plot(ours, lines, "o", color=figures.COLOURS[0], markersize=5, label="ours")
+    axes.set_yticks(lines, [f"{row['name']} ({row['where']})" for row in rows], fontsize=8)
+    axes.set(xlabel="Average accuracy (%)", ylim=(-0.7, len(rows) - 0.3))
+    axes.grid(axis="x", color="0.92")
+    figure.legend(loc="outside upper right", ncols=2)
+    return {"published": figure}
+
+
+def section(table: Table, given: list[str], planned: list[Entry], pictures: Path) -> list[str]:
+    summary = report.summarise(table, ran := _ran(planned))
+    stem = "-".join([table.name, *map(figures.slug, given[-1:])])
+    makers = table.figures if len(ran) > 1 else []  # one row leaves nothing to compare
+    drawn = figures.write(makers, summary | {"name": stem}, pictures, ["png"])
+    parts = [f"## {heading(table, given)}", report.markdown(report.sheet(summary)), *seed_by_seed(summary)]
+    return [*parts, *(f"![{name}](figures/{name})" for name in drawn)]
+
+
+def _weights_section(found: list[tuple[_Section, Summary]]) -> list[str]:
+    def accuracy(row: dict[str, Any] | None) -> str:
+        return "diverged" if row and row["failed"] else report.show(row and row["average_accuracy"]) or "-"
+
+    usual = {(t.name, row["name"]): row for (t, given, _), summary in found if not given for row in summary["rows"]}
+    lines = []
+    for (table, given, _), summary in found:
+        for row in summary["rows"] if "--weights" in given else []:
+            if row["settings"]["weights"] and (row["runs"] or row["failed"]):
+                published = report.show((row["published"] or {}).get("average_accuracy"), published=True) or "-"
+                name = report.escape_markdown(", ".join([row["name"], *given[3:4]]))
+                lines.append([name, accuracy(row), accuracy(usual[table.name, row["name"]]), published])
+    about = (
+        "Average accuracy of one seed. `timm/resnet18.a1_in1k` comes from another recipe, and has much larger weights. "
+        "Its runs are in bf16, but for C-M-F. The candidates of `exp_defaults.py` are tested on held-out images."
+    )
+    headers = ["Row", "`a1_in1k`", "The paper's weights", "Published"]
+    return ["## Other pretrained weights", about, tabulate(lines, headers, "github", disable_numparse=True)]
+
+
+def _commands_page(found: list[_Section]) -> str:
+    parts = [COMMANDS.strip()]
+    for table, given, planned in found:
+        parts.append(f"## {heading(table, given)}")
+        if records := records_of(planned):
+            machines = report.escape_markdown("; ".join(sorted({record["hardware"] for record in records})))
+            parts.append(f"These runs took {sum(r.get('seconds', 0) for r in records) / 60:.0f} min on {machines}:")
+            parts.append("\n".join(["```sh", *commands(table, given, _ran(planned)), "```"]))
+        if not given and (waiting := [entry.row.name for entry in planned if not entry.every_record]):
+            listed = ", ".join(f"`{shlex.quote(name)}`" for name in waiting)
+            parts.append(f"Not run. Put a name after `{launch(table, ['--rows'])}`: {listed}.")
+    return "\n\n".join(parts) + "\n"
+
+
+def _shown() -> list[_Section]:
+    return [(t, given, planned) for t, given, planned in sections(DOCS / "records") if not given or records_of(planned)]
+
+
+def page(pictures: Path) -> tuple[str, set[str]]:
+    """The results page, and the names of the records behind it."""
+    found = [(each, report.summarise(each[0], each[2])) for each in _shown()]
+    used = {record["id"] for (_, _, planned), _ in found for record in records_of(planned)}
+    plain = [(table, summary) for (table, given, _), summary in found if not given]
+    published = [row | {"where": table.name} for table, summary in plain for row in summary["rows"] if row["published"]]
+    distinct = {row["runs"][0]["id"]: row for row in reversed(published) if row["runs"]}  # tables share runs
+    [picture] = figures.write([_against_published], {"name": "all", "rows": list(distinct.values())}, pictures, ["png"])
+    claims = [claim for _, summary in plain for claim in summary["claims"]]
+    counts = {
+        "rows": f"{sum(bool(row['runs']) for row in published)} of {len(published)}",
+        "claims": f"{sum(bool(claim['seeds']) for claim in claims)} of {len(claims)}",
+    }
+    parts = [
+        INTRODUCTION.format(count=len(used), **counts).strip(),
+        "## Every claim",
+        "The size is in points, as the mean ± standard deviation of the difference between two rows, seed by seed.",
+        tabulate(_claims(found), ["Claim", "Table", "Verdict", "Size", "Seeds"], "github", disable_numparse=True),
+        "## Ours against the published accuracy",
+        f"![Ours and the published average accuracy, for every row that has run](figures/{picture})",
+    ]
+    for (table, given, planned), _ in found:
+        parts += section(table, given, planned, pictures) if _ran(planned) and "--weights" not in given else []
+    return "\n\n".join([*parts, *_weights_section(found)]) + "\n", used
 
 
 def tally(verdicts: Iterable[str | None]) -> str:
@@ -106,47 +235,10 @@ def tally(verdicts: Iterable[str | None]) -> str:
 
 
 def overview(table: Table, given: list[str], planned: list[Entry]) -> str:
-    """A section's line in the table of contents."""
-    ran = [entry for entry in planned if entry.every_record]
-    summary, title = report.summarise(table, ran), heading(table, given)
-    anchor = re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")  # GitHub's rule
-    name = " ".join([Path(table.script).name, *given])
-    counts = [tally(item["verdict"] for item in summary[kind]) for kind in ("rows", "claims")]
-    return f"| [`{name}`](#{anchor}) | {len(ran)} of {len(planned)} | {' | '.join(counts)} |"
-
-
-def section(table: Table, given: list[str], planned: list[Entry], pictures: Path) -> list[str]:
-    ran = [entry for entry in planned if entry.every_record]
-    lines = [f"## {heading(table, given)}"]
-    if ran:
-        summary, records = report.summarise(table, ran), records_of(ran)
-        machines = sorted({record["hardware"] for record in records})
-        minutes = sum(record.get("seconds", 0) for record in records) / 60
-        lines += [report.markdown(report.sheet(summary)), *seed_by_seed(summary)]
-        lines.append(f"These runs took {minutes:.0f} min on {report.escape_markdown('; '.join(machines))}:")
-        lines.append("\n".join(["```sh", *commands(table, given, ran), "```"]))
-        stem = "-".join([table.name, *map(figures.slug, given[-1:])])
-        makers = table.figures if len(ran) > 1 else []  # one row leaves nothing to compare
-        drawn = figures.write(makers, summary | {"name": stem}, pictures, ["png"])
-        lines += [f"![{name}](figures/{name})" for name in drawn]
-    names = {entry.row.name for entry in ran}
-    if waiting := [entry.row.name for entry in planned if entry.row.name not in names]:
-        listed = ", ".join(f"`{shlex.quote(name)}`" for name in waiting)
-        lines.append(f"Not run. Put a name after `{launch(table, [*given, '--rows'])}`: {listed}.")
-    if undecided := [claim.text for claim in table.claims if claim.lower in waiting or claim.higher in waiting]:
-        lines.append("Claims that wait for those rows: " + report.escape_markdown("; ".join(undecided)) + ".")
-    return lines
-
-
-def page(pictures: Path) -> tuple[str, set[str]]:
-    """The page, and the names of the records behind it."""
-    found = [
-        (t, given, planned) for t, given, planned in sections(DOCS / "records") if not given or records_of(planned)
-    ]
-    contents = ["| Section | Rows run | Their verdicts | Claims |", "|---|---|---|---|", *(overview(*x) for x in found)]
-    used = {record["id"] for _, _, planned in found for record in records_of(planned)}
-    parts = [part for table, given, planned in found for part in section(table, given, planned, pictures)]
-    return "\n\n".join([INTRODUCTION.format(count=len(used)).strip(), "\n".join(contents), *parts]) + "\n", used
+    """A section's line in what `main` prints."""
+    summary = report.summarise(table, ran := _ran(planned))
+    rows, claims = (tally(item["verdict"] for item in summary[kind]) for kind in ("rows", "claims"))
+    return f"{shlex.join([table.name, *given])}: {len(ran)} of {len(planned)} rows ({rows}); claims: {claims}"
 
 
 def main(outs: Sequence[str]) -> None:
@@ -159,7 +251,9 @@ def main(outs: Sequence[str]) -> None:
     (DOCS / "figures").mkdir()
     text, used = page(DOCS / "figures")
     (DOCS / "results.md").write_text(text, encoding="utf-8")
-    print(f"Wrote {DOCS / 'results.md'} from {len(used)} records.")
+    (DOCS / "commands.md").write_text(_commands_page(shown := _shown()), encoding="utf-8")
+    print(*(overview(*each) for each in shown if records_of(each[2])), sep="\n")
+    print(f"Wrote {DOCS / 'results.md'} and commands.md from {len(used)} records.")
     for path in sorted((DOCS / "records").glob("*.json")):
         if path.stem not in used:
             print(f"Not on the page, as its code has changed or a newer record replaces it: {path}")

@@ -347,9 +347,10 @@ class _Graph:
             if kind in (Tensor, nn.Parameter):
                 return tensor(node, kind, first)
             if kind in _GENERATORS:
-                fresh: dict[type, Any] = {np.random.Generator: np.random.default_rng}
-                fresh[torch.Generator] = partial(kind, "cpu" if node["host"] else self.device)
-                first = first or (fresh[kind] if kind in fresh else kind)()  # noqa: SIM401
+                if first is None and kind is torch.Generator:
+                    first = torch.Generator("cpu" if node["host"] else self.device)
+                elif first is None:
+                    first = np.random.default_rng() if kind is np.random.Generator else _BUILT_IN[node["kind"]]()
                 _set_generator(first, decode(node["value"]))
             if first is not None:
                 return first

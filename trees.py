@@ -30,7 +30,7 @@ TRAINING = Training(lr=0.01, batch_size=128, epochs=4, weight_decay=1e-6, optimi
 
 def new(weights: str = pretrained_weights.PAPER, **options: Any) -> Tree:
     """A `tree+` with no tasks. `weights` is as for --weights, and `options` are those of `models.Tree`."""
-    options = {"batch_norm": True, "drop": 0.0} | options
+    options = {"batch_norm": True, "drop": 0.0, "lda_weight": 1.0} | options
     return Tree(TREE_CIFAR100.shape, [], pretrained_weights.load(weights), **options).eval()
 
 

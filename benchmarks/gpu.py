@@ -69,7 +69,7 @@ class Stop(Exception):
 
 def first_gradient(row: Row, hardware: Hardware) -> torch.Tensor:
     """Of the last task's first step, where every part of a method is at work. At a rate of 0, all get there alike."""
-    found = []
+    found: list[torch.Tensor] = []
 
     def after_step(method: Method, _: object) -> None:
         if method.run.t == 1:

@@ -3,7 +3,7 @@
 pip install avalanche-lib
 python -m benchmarks.methods [DATA_DIR]
 
-Each time is that of the fourth task of Split CIFAR-100, for two epochs and with the method's work after it, less tests.
+Each time is that of the third task of Split CIFAR-100, for two epochs and with the method's work after it, less tests.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from hardware import Hardware
 from methods import AGEM, EWC, Replay
 from models import cnn
 
-TASKS, MEMORY, REPEATS = 4, 1000, 3
+TASKS, MEMORY, REPEATS = 3, 1000, 3
 SETTINGS = Training(lr=0.01, batch_size=8, epochs=2)
 OURS: dict[str, Callable[[Run], Method]] = {
     "EWC": partial(EWC, strength=1),

@@ -8,6 +8,7 @@ import time
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -22,7 +23,7 @@ import sources
 
 ROWS = {row.name: row for row in [*exp_table1.ROWS, *exp_table10.ROWS, *exp_tree.ROWS]}
 TREE = "tree, CIFAR-100"
-WITHOUT = {
+WITHOUT: dict[str, tuple[list[str], Any]] = {
     "the product": (["CNN x4", "CNN x8", TREE], lambda: patch.object(hardware, "suits", lambda _: False)),
     "memory order": (["ResNet-18", TREE], lambda: patch.object(common, "in_memory_order", lambda *_: nullcontext())),
     "bare SGD": (["CNN x1", "CNN x4", "MLP-512"], lambda: patch.object(common, "_is_bare_sgd", lambda _: False)),

@@ -1,6 +1,7 @@
 """Real launchers and real processes, on loopback."""
 
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -13,7 +14,7 @@ import exp_processes
 import pytest
 import shared_runs
 import torch
-from helpers import CPU, ENVIRONMENT, ROOT, records, results, run, same
+from helpers import CPU, ENVIRONMENT, ROOT, blocks, logged, records, results, run, same
 
 SCRIPT = [str(ROOT / "tests/exp_processes.py"), "--seeds", "0", "1", "--threads", "1"]
 LAUNCH = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -67,11 +68,12 @@ def alone(tmp_path_factory):
 
 
 def test_two_processes_with_one_killed_give_the_records_of_one(launch, alone, tmp_path):
-    first = launch(*TWO, *SCRIPT, HOLD="1")
+    first = launch(*TWO, *SCRIPT, "--log-with", "tensorboard", HOLD="1")
     wait_until(lambda: (tmp_path / "held").exists() and len(records(tmp_path / "runs")) == 3, first)
     os.kill(int((tmp_path / "held").read_text()), signal.SIGKILL)
     ends(first, well=False)
-    output = ends(launch(*TWO, *SCRIPT))
+    output = ends(launch(*TWO, *SCRIPT, "--log-with", "tensorboard"))
+    assert [len(log["loss"]) for log in logged(tmp_path / "runs")] == [6] * 4
     assert output.count("4 runs, 3 stored, 1 to train") == output.count("Wrote") == 1 and "threads: 2 × 1" in output
     assert results(tmp_path / "runs") == alone and repeats(tmp_path) == {"True-1-1"}
 
@@ -120,10 +122,17 @@ def test_data_parallel_from_the_launcher_with_its_precision(launch, tmp_path):
     assert len(repeats(tmp_path)) == 12 and "Mixed precision: bf16" in output
 
 
-def test_a_bare_launch_takes_every_core_and_records_what_really_ran(launch, tmp_path):
-    options = ["--cpu", "--mixed_precision", "fp16", "--dynamo_backend", "aot_eager"]
+def test_a_bare_launch_records_what_really_ran(launch, tmp_path):
+    options = ["--cpu", "--mixed_precision", "fp16", "--dynamo_backend", "aot_eager", "--dynamo_use_fullgraph"]
     output = ends(launch(*LAUNCH, *options, SCRIPT[0], "--seeds", "0", "--rows", "plain", OMP_NUM_THREADS="1"))
     [record] = records(tmp_path / "runs").values()
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    assert (record["precision"], record["compiler"], record["threads"]) == ("fp32", "aot_eager", cores)
+    assert (record["precision"], record["compiler"], record["tf32"]) == ("fp32", "aot_eager", [])
+    assert record["compile_options"] == {"fullgraph": True}
     assert "no fp16 on this device" in output
+
+
+def test_the_manuals_several_runs_to_a_device(launch, alone, tmp_path):
+    [loop] = [text for _, text in blocks("hardware.md") if "CUDA_VISIBLE_DEVICES" in text]
+    loop = loop.replace("accelerate launch", shlex.join(LAUNCH)).replace("exp_table1.py", shlex.join(SCRIPT))
+    ends(launch("sh", "-c", loop.replace("gpu in 0 1", "gpu in 9").replace("1 2 3 4", "1 2")))
+    assert results(tmp_path / "runs") == alone and not repeats(tmp_path) and len(list(tmp_path.glob("*.log"))) == 2

@@ -19,7 +19,8 @@ def test_the_results_page_is_what_the_records_give(tmp_path):
 
 
 def test_the_pages_commands_name_its_records_and_no_others():
-    page, named = (ROOT / "docs/results.md").read_text(encoding="utf-8"), set()
+    page, named = (ROOT / "docs/commands.md").read_text(encoding="utf-8"), set()
+    assert page == publish._commands_page(publish._shown()), "run python publish.py"
     records = {path.stem.rpartition("-")[0]: store.read_record(path) for path in (ROOT / "docs/records").iterdir()}
     for precision, script, words in re.findall(r"^accelerate launch (?:\S+ (\w+) )?(exp_\w+)\.py (.*)", page, re.M):
         table = importlib.import_module(script).TABLE

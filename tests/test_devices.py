@@ -1,0 +1,219 @@
+"""What a GPU, a launcher and a cluster ask for, as far as a CPU can show it."""
+
+import errno
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ENVIRONMENT, ROOT, ROWS, SGD, records, run, start, table
+from hypothesis import given
+from hypothesis import strategies as st
+
+import claims
+import common
+import hardware
+import methods
+import models
+import plan
+import store
+import sweep
+from errors import InputError
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *arguments], env=ENVIRONMENT, capture_output=True, text=True, **options)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="the simulated device rests on PyTorch 2.14")
+def test_every_method_runs_and_resumes_on_a_second_device_and_no_step_waits():
+    done = python(str(ROOT / "tests/on_sim.py"))
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert len(found["methods"]) == 11 and found["predicted"] == [0] * 4 + [1] * 4
+    for name, outcome in found["methods"].items():
+        assert outcome == {"waits": [], "from the CPU": pytest.approx(0, abs=1e-4), "from the resumed run": 0}, name
+
+
+def test_the_gpu_check_runs_small_on_the_cpu():
+    done = python("-m", "benchmarks.gpu", "--cpu", cwd=ROOT)
+    assert done.returncode == 0 and done.stdout.count("same bits") == 9, done.stdout + done.stderr
+    assert done.stdout.count("| ok, ") == 9 * 4 and done.stdout.count("×)") == 2
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.sampled_from([2, 4]))
+def test_pooling_equals_ceil_mode(height, width, size):
+    x = torch.randn(2, 3, height, width)
+    torch.testing.assert_close(models._average_pool(x, size), F.avg_pool2d(x, size, ceil_mode=True))
+
+
+def gradients_agree(model, side, backend):
+    net = hardware.Hardware().place(model((3, side, side), [3]))
+    for layer in net.modules():
+        layer.p = 0.0  # dropout's
+    if isinstance(net, models.Growing):
+        net.grow(3), net.grow(3)
+    x, found = torch.rand(4, 3, side, side).to(memory_format=torch.channels_last), []
+    torch.compiler.reset()
+    for compiler in (None, backend):
+        with hardware.Hardware(compiler=compiler).tuned(common.changing_parts(net)):
+            loss = F.cross_entropy(net(x, 1 if isinstance(net, models.Growing) else 0), torch.tensor([0, 1, 2, 0]))
+        found.append(torch.autograd.grad(loss, [p for p in net.parameters() if p.requires_grad]))
+    eager, compiled = (torch.cat([gradient.flatten() for gradient in each]) for each in found)
+    assert (compiled - eager).norm() < 0.02 * eager.norm()
+    assert (found[1][0] - found[0][0]).norm() < 0.02 * found[0][0].norm()
+
+
+def test_compiled_gradients_of_a_pooled_shortcut_on_a_map_of_odd_size():
+    def model(shape, heads):
+        layers = [models.conv_layer(3, 4, pool="avg"), models.PooledShortcut(models.conv_layer(4, 4))]
+        return models.classifier(torch.nn.Sequential(*layers, torch.nn.Flatten()), shape, heads)
+
+    gradients_agree(model, 13, "inductor")
+
+
+FAMILIES = {
+    "MLP": (partial(models.mlp, width=8, bn=True), 4),
+    "CNN, all": (partial(models.cnn, width=1, deep=True, bn=True, pool="max", skip=True), 14),
+    "CNN, averages": (partial(models.cnn, width=1, pool="avg", gap=True), 14),
+    "ImageNet CNN": (partial(models.imagenet_cnn, width=1, skip=True), 56),
+    "ResNet": (partial(models.resnet, depth=18), 16),
+    "ImageNet ResNet": (partial(models.imagenet_resnet, depth=18, gap=False), 160),
+    "WRN": (partial(models.wrn, depth=10, width=1), 14),
+    "ViT": (partial(models.vit, width=16, hidden=16, depth=1), 8),
+    "instance norm": (models.baseline_resnet, 96),
+    "PNN": (partial(models.PNN, width=8), 4),
+    "tree": (partial(models.Tree, inner=(8, 8), drop=0), 96),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_compiled_gradients_of_every_family(name):
+    gradients_agree(*FAMILIES[name], "inductor")
+
+
+def test_a_starved_launch_stops_early_and_leaves_every_run_to_others(tmp_path, monkeypatch, capsys):
+    def starved(*_):
+        tried.append(1)
+        raise torch.OutOfMemoryError
+
+    tried, rows = [], table([replace(ROWS[0], name=str(n), training=replace(SGD, epochs=n)) for n in range(1, 6)])
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep, "train", starved)
+        status, _ = run(tmp_path, "--seeds", 0, 1, of=replace(rows, claims=[]))
+    [line] = capsys.readouterr().err.splitlines()
+    assert (status, len(tried), records(tmp_path)) == (1, 3, {}) and "leaves them all to other launches" in line
+
+
+def test_a_run_that_is_too_large_here_stays_open_to_a_launch_that_is_under_way(tmp_path, monkeypatch):
+    def too_large_with_bn(method, *more):
+        if list(method.run.net.buffers()):
+            raise torch.OutOfMemoryError
+        return common.train(method, *more)
+
+    flags = sweep.command_line.parse(table(), ["--out", str(tmp_path), "--seeds", "0"])
+    jobs = plan.jobs(table(), plan.entries(table(), flags), flags, hardware.Hardware())
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep, "train", too_large_with_bn)
+        assert run(tmp_path)[0] == 1
+    sweep.work(jobs, flags, hardware.Hardware())
+    assert [record["status"] for record in records(tmp_path).values()] == ["done"] * 2
+
+
+def test_claiming_looks_at_each_run_a_few_times(tmp_path, monkeypatch):
+    jobs, done, looks, place = [SimpleNamespace(id=n) for n in range(200)], set(), [], 0
+    store.make_folders(tmp_path)
+    monkeypatch.setattr(claims, "pending", lambda out, job: looks.append(job) or job.id not in done)
+    while place != claims.NONE_LEFT:
+        with ExitStack() as held:
+            done.add(place := claims.claim_next(jobs, tmp_path, held, place))
+    assert len(done) == 201 and len(looks) <= 4 * 200
+
+
+def test_the_cost_of_agem_counts_its_reference_batch():
+    def images(**options):
+        row = replace(ROWS[0], method=partial(methods.AGEM, **options), training=replace(SGD, epochs=1, batch_size=6))
+        return plan.cost_of(row, plan.Size(0, 0, 0, 10**15), start().run.tasks) / 10**15
+
+    assert images() == pytest.approx(54 + 2 * 18)  # three tasks of 18 images, in three steps each
+    assert images(per_task=10, reference_size=16) == pytest.approx(54 + 3 * 10 + 3 * 16)
+
+
+def launcher(**options):
+    usual = {"mode": "default", "fullgraph": False, "dynamic": None, "use_regional_compilation": False}
+    return SimpleNamespace(**usual | options | {"backend": SimpleNamespace(value=options.get("backend", "NO"))})
+
+
+def test_dynamo_options_reach_the_compiler(monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch, "compile", lambda forward, **options: asked.append(options) or forward)
+    compiler, options = hardware._compiling(launcher(backend="INDUCTOR", mode="max-autotune", dynamic=True))
+    common.train(start(hardware=hardware.Hardware(compiler=compiler, _compile_options=options), tasks=1))
+    assert asked[0] == {"backend": "inductor", "mode": "max-autotune", "dynamic": True}
+
+
+@pytest.mark.parametrize(
+    "options", [{"fullgraph": True}, {"backend": "EAGER", "mode": "max-autotune"}, {"use_regional_compilation": True}]
+)
+def test_dynamo_options_that_would_be_ignored_are_refused(options):
+    with pytest.raises(InputError, match="--dynamo"):
+        hardware._compiling(launcher(**options))
+
+
+@pytest.mark.parametrize("name", ["USE_DEEPSPEED=true", "USE_FSDP=true", "GRADIENT_ACCUMULATION_STEPS=2"])
+def test_what_the_loop_cannot_obey_is_refused(name, tmp_path, monkeypatch):
+    monkeypatch.setenv(*f"ACCELERATE_{name}".split("="))
+    with pytest.raises(InputError, match="The loop"):
+        run(tmp_path)
+
+
+def test_an_option_that_the_launcher_keeps_to_itself_is_refused(tmp_path):
+    script = ["--quiet", "--gradient_accumulation_steps", "4", str(ROOT / "tests/exp_processes.py"), "--seeds", "0"]
+    done = python("-m", "accelerate.commands.launch", *script, cwd=tmp_path)
+    assert done.returncode and "Leave out gradient accumulation" in done.stderr
+
+
+def test_tf32_is_named_for_the_gpus_that_have_it(monkeypatch):
+    found = []
+    for capability in ((7, 5), (9, 0)):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, given=capability: given)
+        found.append(hardware._tf32(torch.device("cuda")))
+    assert found == [[], ["convolutions"]] and hardware._tf32(torch.device("cpu")) == []
+    assert hardware.Hardware(torch.device("mps"))._layout == torch.contiguous_format
+
+
+@pytest.mark.parametrize(
+    ("loads", "threads"), [([3, 9, 0, 20], 4), ([100, 2, 0, 0], 3), ([50, 45, 99, 0], 2), ([100] * 4, 1)]
+)
+def test_busy_cores_are_left_alone(loads, threads, monkeypatch):
+    monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    monkeypatch.setattr(hardware.psutil, "cpu_percent", lambda *_, **__: [*loads, 100])
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as a bare launcher sets it
+    hardware.choose_hardware(sweep.Accelerator(), None, False)
+    assert torch.get_num_threads() == threads
+
+
+def test_a_folder_without_flock_gets_one_line(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(store.fcntl, "flock", flock)
+    with pytest.raises(InputError, match=r"does not support flock.*--out"):
+        run(tmp_path)
+
+
+def test_an_ascii_terminal_whose_reader_leaves_stops_nothing(tmp_path):
+    command = [sys.executable, ROOT / "tests/exp_processes.py", "--seeds", "0", "--threads", "1"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": ENVIRONMENT | {"PYTHONIOENCODING": "ascii"}}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
+        lines = [process.stdout.readline() for _ in range(2)]
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+    assert b"threads: 1 \\xd7 1" in lines[1] and len(records(tmp_path / "runs")) == 2
