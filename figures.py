@@ -329,9 +329,12 @@ def write(
             if isinstance(figure, str):
                 store.write(out / stem, figure.encode(errors="replace"), durable=False)
                 continue
+            figure.draw_without_rendering()  # laid out once for all formats, with room for whatever sticks out
+            figure.set_layout_engine(None)
+            box = figure.get_tightbbox().padded(0.08)
             for suffix in formats:
                 content = io.BytesIO()
-                figure.savefig(content, format=suffix, dpi=160, bbox_inches="tight")
+                figure.savefig(content, format=suffix, dpi=160, bbox_inches=box)
                 store.write(out / f"{stem}.{suffix}", content.getvalue(), durable=False)
             names.append(f"{stem}.{formats[0]}")
     return names

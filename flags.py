@@ -19,7 +19,7 @@ from common import Benchmark, Row, Table, Training
 from errors import InputError
 
 SMOKE = {"dataset": ["generated"], "weights": "none", "tasks": 2, "epochs": 1}
-SMOKE |= {"train_per_class": 1, "test_per_class": 1}
+SMOKE |= {"train_per_class": 1, "test_per_class": 1, "threads": 1}
 _MOST_THREADS = 1024
 
 # The appendix of Architecture Matters, by the row's own data.

@@ -138,7 +138,7 @@ def measure(model: Callable[..., nn.Module], shape: Shape, heads: tuple[int, ...
 def _inspect(
     model: Callable[..., nn.Module], shape: Shape, heads: tuple[int, ...], classes: tuple[int, ...]
 ) -> _Network:
-    """Build the network and take one step's gradient on the meta device, or on the CPU if it needs real values."""
+    """Build the network and count one step on the meta device, or on the CPU if it needs real values."""
     for device in ("meta", "cpu"):
         try:
             with torch.device(device), warnings.catch_warnings(action="ignore"):
@@ -147,11 +147,14 @@ def _inspect(
                     for count in classes:
                         net.grow(count)
                 with FlopCounterMode(display=False) as counter:
-                    if (logits := net(torch.zeros(2, *shape), len(heads) - 1)).requires_grad:
+                    logits = net(torch.zeros(2, *shape), len(heads) - 1)
+                    # Where every layer trains, the backward pass is twice the forward one, and slow to simulate.
+                    passes = 3 if all(p.requires_grad for p in net.parameters()) else 1
+                    trained = sum(p.numel() for p in _leaves(logits))
+                    if trained and passes == 1:
                         logits.sum().backward()
-            trained = sum(p.numel() for p in net.parameters() if p.grad is not None)
             params = sum(p.numel() for p in net.parameters())
-            size = Size(params, trained, getattr(net, "features", None), counter.get_total_flops() // 2)
+            size = Size(params, trained, getattr(net, "features", None), passes * counter.get_total_flops() // 2)
             by_batch = any(isinstance(m, _BatchNorm) and m.training for m in net.train().modules())
             return _Network(size, by_batch, type(net))
         except InputError:
@@ -162,6 +165,16 @@ def _inspect(
             cause = str(error).partition("\n")[0]
     size_text = "×".join(map(str, shape))
     raise InputError(f"its network does not take {size_text} images ({cause}). Change the model or --image-size.")
+
+
+def _leaves(output: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that would get a gradient from it."""
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
 
 
 def _is_the_users(error: Exception) -> bool:

@@ -1,6 +1,7 @@
 """Run a table: each process claims whole runs until none is left, and the first one reports."""
 
 import argparse
+import gc
 import io
 import os
 import subprocess
@@ -406,6 +407,7 @@ class _Unbreakable:
 
 def main(table: Table) -> None:
     first = os.environ.get("RANK", "0") == "0"
+    gc.freeze()  # or each collection, and the exit, would go through all that importing PyTorch has made
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

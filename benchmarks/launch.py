@@ -3,6 +3,7 @@
 python -m benchmarks.launch [smoke] [busy] [claims]
 """
 
+import gc
 import json
 import os
 import statistics
@@ -74,6 +75,7 @@ def claiming_seconds(count: int) -> float:
 
 
 def claims() -> str:
+    gc.freeze()  # as a script does
     few, many = (statistics.median(claiming_seconds(count) for _ in range(REPEATS)) for count in (161, 1610))
     return f"Claiming 1,610 runs: {many:.2f} s, {many / few:.1f}× the {few:.3f} s of 161"
 

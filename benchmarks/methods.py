@@ -55,7 +55,7 @@ def ours(name: str, run: Run) -> float:
 
 def avalanche(name: str, run: Run) -> float:
     from avalanche import training
-    from avalanche.benchmarks import benchmark_from_datasets
+    from avalanche.benchmarks import benchmark_from_datasets, task_incremental_benchmark
     from avalanche.benchmarks.utils import _make_taskaware_tensor_classification_dataset as dataset
     from avalanche.models import MultiTaskModule
 
@@ -64,7 +64,11 @@ def avalanche(name: str, run: Run) -> float:
 
         def __init__(self) -> None:
             super().__init__()
+            self.max_class_label = run.task.classes
             self.body, self.heads = run.net.body.to(memory_format=torch.contiguous_format), run.net.heads[:TASKS]
+
+        def adaptation(self, experience: object) -> None:
+            """Every head is there from the start."""
 
         def forward(self, x: Tensor, task_labels: Tensor) -> Tensor:
             return super().forward(self.body(x), task_labels)
@@ -76,7 +80,8 @@ def avalanche(name: str, run: Run) -> float:
     for task in run.tasks[:TASKS]:
         examples = run.feed.examples([task])
         images = run.feed.prepare(torch.as_tensor(examples.images)).contiguous()
-        sets.append(dataset(images, examples.labels, task_labels=task.head))
+        sets.append(dataset(images, examples.labels))
+    stream = task_incremental_benchmark(benchmark_from_datasets(train=sets), reset_task_labels=True).train_stream
     kinds: dict[str, Any] = {
         "EWC": partial(training.EWC, ewc_lambda=1),
         "replay": partial(training.Replay, mem_size=MEMORY),
@@ -86,7 +91,7 @@ def avalanche(name: str, run: Run) -> float:
         model = Heads()
         optimizer, loss = torch.optim.SGD(model.parameters(), lr=SETTINGS.lr), torch.nn.CrossEntropyLoss()
         strategy = kinds[name](model=model, optimizer=optimizer, criterion=loss, train_mb_size=SETTINGS.batch_size)
-        for number, experience in enumerate(benchmark_from_datasets(train=sets).train_stream, 1):
+        for number, experience in enumerate(stream, 1):
             strategy.train_epochs, start = SETTINGS.epochs if number == TASKS else 1, time.perf_counter()
             strategy.train(experience)
     return time.perf_counter() - start
