@@ -225,7 +225,7 @@ def _by_lists(root: Path) -> _Layout | None:
         return None
     spellings: dict[str, str] = {}
     for name in train[0]:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
+        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(".\0"), name)) != name:
             raise InputError(f"{root / train[1]} has the classes {other!r} and {name!r}. Spell them alike, or apart.")
     if len(train[0]) < 2:
         raise InputError(f"{root / train[1]} has only one class. Check that its labels are in a column named label.")
@@ -276,6 +276,8 @@ def _find_layout(top: Path) -> _Layout:
     for place in [*only, root, *(parent for parent in root.parents if parent.is_relative_to(start))]:
         if layout := _by_lists(place):
             return layout
+    if len(subfolders(root)) < 2 and (lists := _lists(root, TRAIN)):
+        raise InputError(f'{lists[0]} names no image with a class. Give it the columns "image,label".')
     splits = [folder for folder in (train, test, val) if folder]
     others = [child for child in subfolders(root) if child not in splits and _has_images(child)]
     if train and (not others or train.name.casefold() not in TRAIN):  # a class may be called "train"

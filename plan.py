@@ -248,6 +248,8 @@ def entries(table: Table, flags: argparse.Namespace) -> list[Entry]:
             pinned = {name: value for name, value in given.items() if not (flags.search and name in point)}
             asked, _ = _outlined(own, variations._apply(command_line.override(own, flags), pinned))
             departures = command_line.departures(own, asked) + variations._keyword_changes(own, pinned)
+            if asked.benchmark.holdout and not own.benchmark.holdout:
+                departures.append("held-out images in place of the test split")
             measures = {"runs": table.measures, "joint_runs": ()}
             identities = {kind: identify(each, measures[kind]) for kind, each in variants(table, row).items()}
             identities["runs"].rows.append(own.name)
@@ -284,9 +286,11 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
     def stream(benchmark: Benchmark, seed: int) -> tuple[list[Data], list[Task]]:
         sets = sets_of(benchmark)
         tasks = make_tasks(benchmark, sets, seed)
-        if "tasks" in flags.given and flags.tasks > len(tasks):
+        if "tasks" in {*flags.given, *flags.axes} and (benchmark.tasks or 0) > len(tasks):
             remedy = "--tasks or --classes-per-task" if benchmark.classes_per_task else "--tasks"
-            raise InputError(f"The stream has {len(tasks)} tasks, and {flags.tasks} were asked for. Lower {remedy}.")
+            raise InputError(
+                f"The stream has {len(tasks)} tasks, and {benchmark.tasks} were asked for. Lower {remedy}."
+            )
         return sets, tasks
 
     found: dict[str, Job] = {}

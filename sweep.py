@@ -165,14 +165,16 @@ def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[s
 
 
 def _keep(job: Job, out: Path, run: Run) -> None:
-    """Write the network wherever it is wanted. One that belongs to the record that is being replaced goes with it."""
+    """Write the network wherever it is wanted, and wherever that of a record that is being replaced lies."""
     for folder in ("models", "trees"):
         path = _kept_path(out, folder, _records(out, job)[0])
         if path.exists():
             path.replace(path.with_suffix(".replaced"))
-        if folder == "trees" and folder in job.keeps:
+        elif folder not in job.keeps:
+            continue
+        if folder == "trees":
             trees.save(run.net, path)
-        elif folder in job.keeps:
+        else:
             networks._save(path, job.row, run, head_sizes(make_tasks(run.benchmark, job.sets, job.seed)))
 
 

@@ -1,4 +1,4 @@
-"""Peak memory of sweeps, and how reading and streaming a folder grow with its size. For Linux.
+"""Peak memory of sweeps, and how that of streaming a folder grows with its size. For Linux.
 
 python -m benchmarks.memory [DATA_DIR]
 """
@@ -7,14 +7,12 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from benchmarks.step import DATA_DIR
-from folders import read_folder
 
 
 def peak(script: str, *flags: str) -> str:
@@ -41,12 +39,10 @@ def main() -> None:
         print(f"CNN x1 on CIFAR-100, runs: {runs}, {peak('exp_table1.py', *flags)}", flush=True)
     with tempfile.TemporaryDirectory() as root:
         for images in (2_000, 20_000):
-            folder, start = make_folder(Path(root), images), time.perf_counter()
-            read_folder(folder, 32, Path(root) / "cache")
-            seconds = time.perf_counter() - start
+            folder = make_folder(Path(root), images)
             flags = ["--rows", "CNN x3", "--dataset", str(folder), "--classes-per-task", "10", "--image-size", "16"]
             streamed = peak("exp_table2.py", *flags, "--epochs", "1", "--lr", "0.001")
-            print(f"{images:,} JPEGs: read in {seconds:.1f} s; a streamed run peaks at {streamed}", flush=True)
+            print(f"{images:,} JPEGs: a streamed run peaks at {streamed}", flush=True)
 
 
 if __name__ == "__main__":

@@ -146,6 +146,8 @@ def test_label_lists(form, tmp_path):
         ("{n},{label}", "20,light\n", "Line 7 .* a second, different class"),
         ("{n},{label}", "23,\n", "Line 7 .* no class"),
         ("{n},{label}", "23,Dark\n", "'Dark'.*Spell them alike"),
+        ("{n},{label}", "23,ｄａｒｋ.\n", "Spell them alike"),
+        ("{n}.png", "", "names no image with a class"),
         ("gone/{n}.png,{label}", "", "None of the images"),
     ],
 )

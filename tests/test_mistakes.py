@@ -56,6 +56,7 @@ def one(**changes):
         (one(model=CNN), ["--set", "bn=1"], "needs true or false"),
         (one(), ["--set", "shape=[3,8]"], "needs a tuple in brackets"),
         (one(model=lambda shape, heads, lr=1: CNN(shape, heads)), ["--set", "lr=1"], "training.lr or model.lr"),
+        (one(), ["--set", "tasks=2,4"], "has 3 tasks, and 4 were asked for"),
         (one(), ["--set", "lr"], "NAME=VALUE"),
         (one(), ["--set", "lr=1", "--lr", "2"], "both --set and --lr"),
         (one(), ["--set", "epochs=-1"], "epochs is -1"),

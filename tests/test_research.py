@@ -75,8 +75,7 @@ def test_a_stored_run_is_trained_again_for_its_network_which_gives_its_accuracie
     assert loaded.test() == before["accuracy"][-1] and loaded.classes == before["classes"]
     assert same(load_network(path, row).net, loaded.net)
     run(tmp_path, *given, "--rerun", of=table([row]))
-    with pytest.raises(InputError, match="no saved network"):  # it belonged to the record that is replaced
-        load_network(path, row)
+    assert same(load_network(path, row).net, load_network(path.with_suffix(".replaced"), row).net)
 
 
 def test_a_network_of_another_row_or_a_damaged_one_is_refused(tmp_path):
