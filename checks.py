@@ -17,7 +17,7 @@ from identity import _SHARED, _is_own, _unbind
 
 _COUNTS = ("batch_size", "classes", "classes_per_task", "first_task", "tasks", "train_per_class", "test_per_class")
 _AMOUNTS = ("lr", "lr_decay", "momentum", "weight_decay", "clip")
-_LARGEST_COUNT, _LARGEST_RATE, _LARGEST_SIDE = 2**62, 1e30, 4096
+_LARGEST_COUNT, _LARGEST_RATE, _LARGEST_SIDE = 2**62, 1e38, 4096
 _GENERATED_IMAGES = 1_000_000  # 3 GB
 
 

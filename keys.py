@@ -53,10 +53,6 @@ class _Identity:
     rows: list[str] = field(default_factory=list)  # the names that a record of release 0.1 may have
     changed_state: Callable[[], str] = str  # names the class attributes and globals that have changed since
 
-    @property
-    def shipped(self) -> bool:
-        return self.about.get("recipe") in _frozen()
-
     def lacking_measures(self, record: Record) -> list[str]:
         then = record.get("identity", {}).get("measures", {})
         return [name for name, digest in self.about.get("measures", {}).items() if then.get(name) != digest]

@@ -27,7 +27,7 @@ from batches import Task
 from common import Benchmark, Measure, Row, Table, _weights_of, head_sizes, make_tasks
 from errors import InputError
 from hardware import Hardware
-from identity import _SHARED, _is_library_file, _unbind, fingerprint
+from identity import _PLUMBING, _SHARED, _is_library_file, _unbind, fingerprint
 from keys import _Identity
 from methods import Cumulative, Joint, Memory
 from models import Growing, Shape, Tree
@@ -35,6 +35,19 @@ from sources import Data
 from streams import _reader
 
 SMOKE_PARAMETERS, SMOKE_FLOPS = 25e6, 25e9  # a larger network is not trained under --preset smoke
+_OUR_METHODS = (
+    "Method",
+    "Cumulative",
+    "Joint",
+    "EWC",
+    "Replay",
+    "AGEM",
+    "LwF",
+    "Grow",
+    "FitDiscriminant",
+    "GrowTree",
+    "GrowAnnealed",
+)
 
 
 class Size(NamedTuple):
@@ -159,7 +172,7 @@ def _inspect(
             return _Network(size, by_batch, type(net))
         except InputError:
             raise
-        except (RuntimeError, ValueError, AssertionError, TypeError) as error:
+        except (RuntimeError, ValueError, AssertionError, TypeError, ZeroDivisionError) as error:
             if device == "cpu" and _is_the_users(error):
                 raise
             cause = str(error).partition("\n")[0]
@@ -274,6 +287,12 @@ def data_notes(benchmark: Benchmark, sets: list[Data], tasks: Sequence[Task], se
     return notes
 
 
+def _has_own_code(job: Job) -> bool:
+    """From outside the shared modules, or as a method that has been added to them."""
+    files = {Path(code.co_filename).stem for code in job.identity.codes}
+    return not files <= _SHARED | _PLUMBING or getattr(_unbind(job.row.method)[0], "__name__", "") not in _OUR_METHODS
+
+
 load_weights = cache(weights.load)
 
 
@@ -330,7 +349,7 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
                 job.keeps = [folder for folder in wanted if wanted[folder]]
                 found.setdefault(name, job)
     cheapest_first, kinds = sorted(found.values(), key=lambda job: job.cost), set()
-    for job in (job for job in cheapest_first if flags.preset == "smoke" and not job.identity.shipped):
+    for job in (job for job in cheapest_first if flags.preset == "smoke" and _has_own_code(job)):
         code = [_unbind(job.row.model)[0], job.row.method, job.row.benchmark.stream, job.row.benchmark.augment]
         job.rehearsed = (kind := fingerprint(code)) not in kinds  # one size of a model stands for the others
         kinds.add(kind)

@@ -19,6 +19,7 @@ from identity import _PLUMBING, _SHARED, _is_library_file
 
 _OF_THE_LAUNCHER = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}
 _ACCESSORS = ("os", "_collections_abc", "collections.abc", "posixpath", "ntpath")  # between a caller and a variable
+_COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx")  # it reads sources and its own caches
 _variable = type(os.environ).__getitem__
 
 _by_reader: dict[CodeType, dict[str, str]] = {}
@@ -60,6 +61,8 @@ def _note(name: str, frame: FrameType | None, importing: bool = False) -> None:
     while frame:
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
         if module in _PLUMBING or module == "linecache" or (readers and module in _SHARED):
+            break
+        if str(module).startswith(_COMPILER) and module != "torch._dynamo.eval_frame":  # which only calls the code
             break
         if not _is_library_file(code.co_filename):
             readers.append(code)

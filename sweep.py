@@ -149,7 +149,11 @@ def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[s
             send()
 
         try:
-            brief = flags.preset == "smoke" and job.identity.shipped and not flags.given & {"epochs", "train_per_class"}
+            brief = (
+                flags.preset == "smoke"
+                and not plan._has_own_code(job)
+                and not flags.given & {"epochs", "train_per_class"}
+            )
             train(row.method(run), saved, None if brief else save, progress, job.measures)
         except _Unholdable as error:
             if hardware.processes > 1 or not saved:

@@ -6,6 +6,7 @@ import pickle
 import re
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,11 @@ def locate(name: str) -> Path:
         try:
             return download(Source([url], "sha256:" + target.stem.rpartition("-")[2]), target, ALTERNATIVES)
         except InputError:  # ResNet-18 has no torchvision weights but the paper's
-            print(f"Note: {url} cannot be had, so the same weights come from {_PAPER_ON_HUB}.", file=sys.stderr)
-            name = _PAPER_ON_HUB
+            with suppress(InputError):
+                path = locate(_PAPER_ON_HUB)
+                print(f"Note: {url} cannot be had, so the same weights come from {_PAPER_ON_HUB}.", file=sys.stderr)
+                return path
+            raise
     if is_repository(name):
         try:
             return Path(huggingface_hub.hf_hub_download(name, "model.safetensors"))

@@ -38,7 +38,7 @@ smooth_net = partial(small_net, bn=False)
 @cache
 def pretrained():
     """Random weights in the form of pretrained ones."""
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), torch.device("cpu"):
         torch.manual_seed(1)
         return models.resnet18(None, batch_norm=True).state_dict()
 

@@ -47,7 +47,7 @@ def one(**changes):
         (one(), ["--classes-per-task", "1"], "a head of one class is always right"),
         (one(), ["--batch-size", "10000000000000000000"], "batch_size is"),
         (one(), ["--lr-decay", "1e308"], "lr_decay is"),
-        (one(), ["--lr-decay", "1e20"], "makes the rate overflow"),
+        (one(), ["--lr-decay", "1e25"], "makes the rate overflow"),
         (one(), ["--threads", "10000000000"], "--threads is at most"),
         (one(), ["--train-per-class", "1000000000"], "generated images are too many"),
         (one(), ["--image-size", "100000"], "two sides of up to"),

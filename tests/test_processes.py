@@ -123,11 +123,11 @@ def test_data_parallel_from_the_launcher_with_its_precision(launch, tmp_path):
 
 
 def test_a_bare_launch_records_what_really_ran(launch, tmp_path):
-    options = ["--cpu", "--mixed_precision", "fp16", "--dynamo_backend", "aot_eager", "--dynamo_use_fullgraph"]
+    options = ["--cpu", "--mixed_precision", "fp16", "--dynamo_backend", "aot_eager", "--dynamo_use_dynamic"]
     output = ends(launch(*LAUNCH, *options, SCRIPT[0], "--seeds", "0", "--rows", "plain", OMP_NUM_THREADS="1"))
     [record] = records(tmp_path / "runs").values()
     assert (record["precision"], record["compiler"], record["tf32"]) == ("fp32", "aot_eager", [])
-    assert record["compile_options"] == {"fullgraph": True}
+    assert record["compile_options"] == {"dynamic": True} and record["identity"]["reads"] == {}
     assert "no fp16 on this device" in output
 
 

@@ -233,5 +233,6 @@ def test_a_failed_download_leaves_no_file_and_says_what_to_do(path, cause, serve
 def test_weights_that_cannot_be_had_are_never_replaced_by_random_ones(server, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setattr(weights, "Source", lambda urls, checksum: readers.Source([f"{server[0]}/whole"], checksum))
+    monkeypatch.setattr(weights.huggingface_hub, "hf_hub_download", lambda *_: open(tmp_path / "offline"))  # noqa: SIM115
     with pytest.raises(InputError, match=r"checksum.*resnet18-f37072fd.pth.*timm/resnet18.a1_in1k, a file, or none"):
         weights.load("default")

@@ -168,7 +168,7 @@ def test_the_wheel_runs_outside_the_checkout_and_writes_nothing_into_itself(tmp_
 
 
 def test_scripts_and_the_manual_import_by_the_front_door():
-    ours = {path.stem for path in ROOT.glob("*.py")}
+    ours = {path.stem for path in ROOT.glob("*.py") if not path.stem.startswith("exp_")}
     for path in [*ROOT.glob("exp_*.py"), *ROOT.glob("docs/*.md")]:
         imported = set(re.findall(r"^(?:from|import) (\w+)", path.read_text(encoding="utf-8"), re.M)) & ours
         assert imported <= {"common", "models", "methods", "figures", "sweep", "trees"}, path.name
