@@ -382,6 +382,8 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
         history._take_up(planned, out)  # what the first process has adopted meanwhile
         with meter.showing(to_do, out / "work", partial(pending, out), finished) if first and to_do else nullcontext():
             work(jobs, flags, hardware)
+    if hardware.processes > 1:
+        time.sleep(0.5)  # PyTorch 2.6 can deadlock if gloo is still freeing its last tensor when the group ends
     accelerator.end_training()
     if not first:
         return 0
