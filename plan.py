@@ -119,6 +119,7 @@ class Job:
     measures: Sequence[Measure] = ()
     keeps: Sequence[str] = ()  # "models" and "trees", if its network is wanted there
     rehearsed: bool = False
+    checkpoints: bool = True
 
     def _names(self) -> list[str]:
         """What its record or checkpoint may be called."""
@@ -245,9 +246,9 @@ def _outlined(own: Row, row: Row) -> tuple[Row, list[Task]]:
         size, first = own.benchmark.classes_per_task, own.benchmark.first_task
         return row, outline(replace(row.benchmark, classes_per_task=size, first_task=first, class_order=None))
     tasks = outline(row.benchmark)
-    return replace(row, benchmark=replace(row.benchmark, tasks=None)) if row.benchmark.tasks == len(
-        tasks
-    ) else row, tasks
+    if row.benchmark.tasks == len(tasks):
+        row = replace(row, benchmark=replace(row.benchmark, tasks=None))
+    return row, tasks
 
 
 def entries(table: Table, flags: argparse.Namespace) -> list[Entry]:
@@ -293,7 +294,7 @@ def _has_own_code(job: Job) -> bool:
     return not files <= _SHARED | _PLUMBING or getattr(_unbind(job.row.method)[0], "__name__", "") not in _OUR_METHODS
 
 
-load_weights = cache(weights.load)
+load_weights = cache(weights.load)  # for users' programs
 
 
 def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware: Hardware) -> list[Job]:
@@ -349,7 +350,10 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
                 job.keeps = [folder for folder in wanted if wanted[folder]]
                 found.setdefault(name, job)
     cheapest_first, kinds = sorted(found.values(), key=lambda job: job.cost), set()
-    for job in (job for job in cheapest_first if flags.preset == "smoke" and _has_own_code(job)):
+    for job in cheapest_first if flags.preset == "smoke" else []:
+        if not _has_own_code(job):
+            job.checkpoints = bool(flags.given & {"epochs", "train_per_class"})  # otherwise it is over in a moment
+            continue
         code = [_unbind(job.row.model)[0], job.row.method, job.row.benchmark.stream, job.row.benchmark.augment]
         job.rehearsed = (kind := fingerprint(code)) not in kinds  # one size of a model stands for the others
         kinds.add(kind)

@@ -149,12 +149,7 @@ def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[s
             send()
 
         try:
-            brief = (
-                flags.preset == "smoke"
-                and not plan._has_own_code(job)
-                and not flags.given & {"epochs", "train_per_class"}
-            )
-            train(row.method(run), saved, None if brief else save, progress, job.measures)
+            train(row.method(run), saved, save if job.checkpoints else None, progress, job.measures)
         except _Unholdable as error:
             if hardware.processes > 1 or not saved:
                 raise
@@ -235,7 +230,7 @@ def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None
 
     A run that does not fit here may fit elsewhere, so it stays open to other processes.
     """
-    too_large: dict[str, Job] = {}  # the first run of each key that ran out of memory
+    too_large: set[str] = set()  # the keys of the runs that ran out of memory
     left, place, any_fitted, threads = list(jobs), 0, False, torch.get_num_threads()
     while any_fitted or len(too_large) < _STARVED_AFTER:
         with ExitStack() as held:
@@ -249,7 +244,7 @@ def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None
             torch.set_num_threads(threads)  # a resumed run may have taken its own
             result = attempt(job, flags, hardware)
             if result.get("cause") == _NO_MEMORY:
-                too_large[job.identity.key] = job
+                too_large.add(job.identity.key)
                 left = [other for other in left if other.identity.key not in too_large]
                 continue
             any_fitted = True

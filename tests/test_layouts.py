@@ -290,3 +290,14 @@ def test_two_encoders_are_both_named_and_either_can_be_chosen(tmp_path):
     with pytest.raises(InputError, match=r"under 'query' and 'key'.*moco\.pth#query"):
         weights.load(str(path))
     assert same(weights.load(f"{path}#query"), pretrained()) and same(weights.load(f"{path}#key"), other)
+
+
+def test_two_classes_that_link_to_the_same_images_are_refused(tmp_path):
+    pool, root = classes(tmp_path / "pool"), tmp_path / "set"
+    root.mkdir()
+    for name in SHADES:
+        (root / name).symlink_to(pool / name)
+    assert read(root).digest == read(pool).digest
+    (root / "night").symlink_to(pool / "dark")
+    with pytest.raises(InputError, match="night and another class are links to the same images"):
+        read(root)
