@@ -7,6 +7,7 @@ The network it returns is called as `net(images, head)`.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -324,6 +325,84 @@ def vit(
     )
     body.heads.head = nn.Identity()
     return classifier(body, shape, heads)
+
+
+# Ours, under that paper's rules
+
+
+class MirrorLayer(nn.Module):
+    """Convolution, max pooling, BN with no scale or shift, and GELU.
+
+    With `mirror`, the second half of the filters is the first half flipped, and the halves share their BN. Flipping the
+    image then flips the maps and swaps their halves. `halves` says that the input has such halves too.
+    """
+
+    def __init__(self, inputs: int, outputs: int, mirror: bool, halves: bool) -> None:
+        super().__init__()
+        self.mirror, self.swap, filters = mirror, inputs // 2 if halves else 0, outputs // 2 if mirror else outputs
+        self.filters = nn.Conv2d(inputs, filters, 3, bias=False)
+        self.bn = nn.BatchNorm1d(filters, affine=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight: Tensor = self.filters.weight
+        if self.mirror:
+            weight = torch.cat([weight, weight.roll(self.swap, 1).flip(3)])
+        pixels = F.max_pool2d(F.conv2d(x, weight, padding=1), 2).permute(0, 2, 3, 1)
+        return F.gelu(self.bn(pixels.reshape(-1, self.bn.num_features))).view(pixels.shape).permute(0, 3, 1, 2)
+
+
+def local_contrast(x: Tensor) -> Tensor:
+    """A rough whitening: each value loses most of its 3×3 neighbourhood's mean, and then of its pixel's grey."""
+    x = x - 0.85 * F.avg_pool2d(x.contiguous(), 3, stride=1, padding=1, count_include_pad=False)
+    x = x - 0.7 * x.mean(1, keepdim=True)
+    return F.layer_norm(x, x.shape[1:]).contiguous(memory_format=torch.channels_last)
+
+
+class PlusBody(nn.Module):
+    def __init__(
+        self, channels: Sequence[int], maps: int, dropout: float, gain: float, mirror: bool, contrast: bool
+    ) -> None:
+        super().__init__()
+        self.maps, self.dropout, self.gain, self.mirror, self.contrast = maps, dropout, gain, mirror, contrast
+        self.layers = nn.ModuleList(
+            MirrorLayer(inputs, outputs, mirror, halves=k > 0) for k, (inputs, outputs) in enumerate(pairwise(channels))
+        )
+
+    def read(self, x: Tensor) -> Tensor:
+        x = F.adaptive_avg_pool2d(x, 4)
+        if self.mirror:
+            plain, flipped = x.chunk(2, 1)
+            x = plain + flipped.flip(3)
+        x = x.permute(0, 2, 3, 1).flatten(1)
+        return F.layer_norm(x, x.shape[1:])
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = [local_contrast(x) if self.contrast else x]
+        for layer in self.layers:
+            outputs.append(layer(outputs[-1]))
+        features = torch.cat([self.read(maps) for maps in outputs[-self.maps :]], 1)
+        return F.dropout(features, self.dropout, self.training) * (self.gain / math.sqrt(features.shape[1]))
+
+
+def cnn_plus(
+    shape: Shape,
+    heads: Sequence[int],
+    channels: Sequence[int] = (64, 64, 384),
+    maps: int = 2,
+    dropout: float = 0.5,
+    gain: float = 64.0,
+    mirror: bool = True,
+    contrast: bool = True,
+) -> Net:
+    """CNN+. The heads start at zero, and read the last `maps` layers at 4×4, scaled to a vector of length `gain`."""
+    if not 1 <= maps <= len(channels):
+        raise InputError(f"The heads cannot read {maps} of {len(channels)} layers. Change maps or channels.")
+    if mirror and any(width % 2 for width in channels):
+        raise InputError(f"Mirrored filters come in pairs. Make each of the channels {tuple(channels)} even.")
+    net = classifier(PlusBody([shape[0], *channels], maps, dropout, gain, mirror, contrast), shape, heads)
+    for weight in net.heads.parameters():
+        nn.init.zeros_(weight)
+    return net
 
 
 # Increasing Depth of Neural Networks for Life-long Learning

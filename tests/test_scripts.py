@@ -34,6 +34,7 @@ SCRIPTS = {
     "multidataset": (9, 0, ["tasks"]),
     "defaults": (23, 0, []),
     "why": (5, 0, ["parts"]),
+    "cnn_plus": (7, 0, ["bars"]),
 }
 
 
