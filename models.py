@@ -390,7 +390,7 @@ def cnn_plus(
     channels: Sequence[int] = (64, 64, 384),
     maps: int = 2,
     dropout: float = 0.5,
-    gain: float = 64.0,
+    gain: float = 40.0,
     mirror: bool = True,
     contrast: bool = True,
 ) -> Net:

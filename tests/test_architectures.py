@@ -7,12 +7,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import pretrained, start
+from hypothesis import given
+from hypothesis import strategies as st
 
+import exp_cnn_plus
 import exp_table1
 import exp_table7
 import exp_tree
 import models
-from common import train
+from common import SPLIT_CIFAR100, Method, train
+from errors import InputError
 
 
 def plain_norm(x, weights, statistics, training):
@@ -182,3 +186,56 @@ def test_the_papers_tree_learns_a_root_and_a_child_as_by_hand():
     right = [(logits(task.test, t).argmax(1) == task.test.labels).sum().item() for t, task in enumerate(run.tasks)]
     assert matrix == [[10 * right[0]], [10 * right[0], 10 * right[1]]]
     torch.testing.assert_close([list(node.parameters()) for node in run.net.nodes], nodes, atol=1e-9, rtol=0)
+
+
+def z_scores(x, dims):
+    return (x - x.mean(dims, keepdim=True)) / (x.var(dims, correction=0, keepdim=True) + 1e-5).sqrt()
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_cnn_plus_as_one_set_of_filters_on_the_image_and_on_its_mirror_image(mirror):
+    net = models.cnn_plus((3, 32, 32), [5], (4, 6, 8), dropout=0, gain=3, mirror=mirror).double()
+    x, read = torch.rand(3, 3, 32, 32).double(), []
+    around = F.pad(x, (1, 1, 1, 1), value=torch.nan).unfold(2, 3, 1).unfold(3, 3, 1).nanmean((4, 5))
+    edges = x - 0.85 * around
+    maps = z_scores(edges - 0.7 * edges.mean(1, keepdim=True), (1, 2, 3))
+    maps = torch.cat([maps, maps.flip(3)]) if mirror else maps
+    for weight in net.body.parameters():
+        if weight.shape[1] > maps.shape[1]:  # each side also reads the other's maps
+            maps = torch.cat([maps, maps.roll(3, 0).flip(3)], 1)
+        maps = F.conv2d(maps, weight, padding=1).unfold(2, 2, 2).unfold(3, 2, 2).amax((4, 5))
+        maps = F.gelu(z_scores(maps, (0, 2, 3)))
+        side = maps.shape[2] // 4
+        cells = sum(maps.split(3)).unfold(2, side, side).unfold(3, side, side).mean((4, 5))
+        read.append(z_scores(cells.movedim(1, 3).flatten(1), 1))
+    features = torch.cat(read[1:], 1)
+    torch.testing.assert_close(net.body(x), 3 * features / features.shape[1] ** 0.5)
+    assert not net(x, 0).any()
+
+
+@given(st.sampled_from([1, 3]), st.integers(1, 5), st.integers(1, 3), st.booleans())
+def test_cnn_plus_cannot_tell_left_from_right(colours, eighths, maps, contrast):
+    shape = (colours, 8 * eighths + 8, 8 * eighths + 8)
+    body = models.cnn_plus(shape, [2], (2, 6, 4), maps, contrast=contrast).body.double()
+    x = torch.rand(2, *shape).double()
+    body(x)  # so that BN has statistics of its own
+    torch.testing.assert_close(body.eval()(x.flip(3)), body(x))
+
+
+def test_cnn_plus_keeps_to_the_papers_rules():
+    row = exp_cnn_plus.ROWS[0]
+    net, training = row.model((3, 32, 32), [5] * 20), row.training
+    filters, heads = 9 * (32 * 3 + 32 * 64 + 192 * 64), 100 * (16 * (32 + 192) + 1)
+    assert sum(weight.numel() for weight in net.parameters() if weight.requires_grad) == filters + heads == 488_388
+    assert (row.benchmark, row.method, row.weights, training.epochs) == (SPLIT_CIFAR100, Method, None, 10)
+    assert training.lr in (0.001, 0.005, 0.01, 0.05, 0.1) and training.batch_size in (8, 16, 64, 128)
+    assert training.lr_decay in (1, 0.8) and training.momentum in (0, 0.8) and training.weight_decay in (0, 1e-4)
+    assert all(step.benchmark.holdout for step in exp_cnn_plus.ROWS[1:])
+
+
+@pytest.mark.parametrize(
+    "keywords, cause", [({"maps": 4}, "4 of 3"), ({"maps": 0}, "0 of 3"), ({"channels": (4, 5)}, "pairs")]
+)
+def test_cnn_plus_refuses_what_it_cannot_build(keywords, cause):
+    with pytest.raises(InputError, match=cause):
+        models.cnn_plus((3, 32, 32), [5], **keywords)
