@@ -87,7 +87,7 @@ FAMILIES = {
     "ImageNet ResNet": (partial(models.imagenet_resnet, depth=18, gap=False), 160),
     "WRN": (partial(models.wrn, depth=10, width=1), 14),
     "ViT": (partial(models.vit, width=16, hidden=16, depth=1), 8),
-    "CNN+": (partial(models.cnn_plus, channels=(4, 4, 8), dropout=0), 28),
+    "CNN+": (lambda shape, heads: models.Net(models.cnn_plus(shape, heads, dropout=0).body, shape, heads), 28),
     "instance norm": (models.baseline_resnet, 96),
     "PNN": (partial(models.PNN, width=8), 4),
     "tree": (partial(models.Tree, inner=(8, 8), drop=0), 96),
