@@ -57,6 +57,16 @@ def test_the_cnn(bn, gap):
     torch.testing.assert_close(net.body(x), maps.mean((2, 3)) if gap else maps.flatten(1), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("bn", [False, True])
+def test_the_mlp(bn):
+    net, x = models.mlp((3, 32, 32), [5], 512, bn=bn), torch.rand(8, 3, 32, 32)
+    weights, statistics, hidden = net.body.parameters(), iter([s.clone() for s in running_statistics(net)]), x
+    for _ in range(2):
+        hidden = (hidden.flatten(1) @ next(weights).T + next(weights))[:, :, None, None]
+        hidden = (plain_norm(hidden, weights, statistics, True) if bn else hidden).relu()
+    torch.testing.assert_close(net.body(x), hidden.flatten(1), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("pool, reduce", [("max", torch.amax), ("avg", torch.mean)])
 def test_the_cnn_with_pooling(pool, reduce):
     net, x = models.cnn((3, 32, 32), [5], 1, pool=pool), torch.rand(4, 3, 32, 32)
