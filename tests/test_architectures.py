@@ -121,9 +121,9 @@ def test_a_wrn_learns_three_tasks_as_by_hand():
     torch.testing.assert_close(ours, theirs, atol=1e-9, rtol=0)
 
 
-def standardised(x):
-    """Instance norm: each channel of each image by itself."""
-    return (x - x.mean((2, 3), keepdim=True)) / (x.var((2, 3), correction=0, keepdim=True) + 1e-5).sqrt()
+def standardised(x, dims=(2, 3)):
+    """By default instance norm: each channel of each image by itself."""
+    return (x - x.mean(dims, keepdim=True)) / (x.var(dims, correction=0, keepdim=True) + 1e-5).sqrt()
 
 
 def plain_blocks(x, weights, strides, norm=standardised):
@@ -198,26 +198,22 @@ def test_the_papers_tree_learns_a_root_and_a_child_as_by_hand():
     torch.testing.assert_close([list(node.parameters()) for node in run.net.nodes], nodes, atol=1e-9, rtol=0)
 
 
-def z_scores(x, dims):
-    return (x - x.mean(dims, keepdim=True)) / (x.var(dims, correction=0, keepdim=True) + 1e-5).sqrt()
-
-
 @pytest.mark.parametrize("mirror", [False, True])
 def test_cnn_plus_as_one_set_of_filters_on_the_image_and_on_its_mirror_image(mirror):
     net = models.cnn_plus((3, 32, 32), [5], (4, 6, 8), dropout=0, gain=3, mirror=mirror).double()
     x, read = torch.rand(3, 3, 32, 32).double(), []
     around = F.pad(x, (1, 1, 1, 1), value=torch.nan).unfold(2, 3, 1).unfold(3, 3, 1).nanmean((4, 5))
     edges = x - 0.85 * around
-    maps = z_scores(edges - 0.7 * edges.mean(1, keepdim=True), (1, 2, 3))
+    maps = standardised(edges - 0.7 * edges.mean(1, keepdim=True), (1, 2, 3))
     maps = torch.cat([maps, maps.flip(3)]) if mirror else maps
     for weight in net.body.parameters():
         if weight.shape[1] > maps.shape[1]:  # each side also reads the other's maps
             maps = torch.cat([maps, maps.roll(3, 0).flip(3)], 1)
         maps = F.conv2d(maps, weight, padding=1).unfold(2, 2, 2).unfold(3, 2, 2).amax((4, 5))
-        maps = F.gelu(z_scores(maps, (0, 2, 3)))
+        maps = F.gelu(standardised(maps, (0, 2, 3)))
         side = maps.shape[2] // 4
         cells = sum(maps.split(3)).unfold(2, side, side).unfold(3, side, side).mean((4, 5))
-        read.append(z_scores(cells.movedim(1, 3).flatten(1), 1))
+        read.append(standardised(cells.movedim(1, 3).flatten(1), 1))
     features = torch.cat(read[1:], 1)
     torch.testing.assert_close(net.body(x), 3 * features / features.shape[1] ** 0.5)
     assert not net(x, 0).any()
