@@ -302,6 +302,8 @@ def train(
         _add_result(run, "accuracy", [evaluate(method, task) for task in run.tasks[: run.t + 1]])
         log_batch_norm(run)
         _measure(method, [measure for measure in measures if not measure.every], run.t + 1)
+        if not epochs:  # no step has told of this task
+            progress((stage + 1) / len(stages))
         if save and stage + 1 < len(stages):
             _save(method, save)
     return run.log

@@ -165,6 +165,12 @@ def test_the_discriminant_learned_in_tasks_equals_a_plain_one():
     torch.testing.assert_close(lda(maps).log_softmax(1), F.log_softmax(torch.tensor(-distances / 2).float(), 1))
 
 
+def test_a_run_with_no_gradient_step_tells_its_progress_after_each_task():
+    told, model = [], partial(models.Discriminant, pretrained=pretrained())
+    train(start(methods.FitDiscriminant, model, shape=SHAPE), progress=told.append)
+    assert told == [1 / 3, 2 / 3, 1]
+
+
 @pytest.fixture(scope="module")
 def grown(tmp_path_factory):
     folder, data = tmp_path_factory.mktemp("tree"), sources.generated(5, 8, 1)
