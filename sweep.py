@@ -83,6 +83,20 @@ def commit() -> str | None:
     return None
 
 
+def _how(hardware: Hardware) -> dict[str, Any]:
+    """What a run's last bits depend on, besides its key."""
+    return {
+        "precision": hardware.precision,
+        "tf32": _tf32(hardware.device),
+        "compiler": hardware.compiler,
+        "compile_options": dict(hardware._compile_options),
+        "hardware": hardware.name(),
+        "threads": torch.get_num_threads(),
+        "processes": hardware.processes,
+        "torch": str(torch.__version__),
+    }
+
+
 def _about(job: Job, hardware: Hardware) -> store.Record:
     """What a record or a checkpoint says of its run, so that it can be listed and compared without its script."""
     return {
@@ -92,14 +106,7 @@ def _about(job: Job, hardware: Hardware) -> store.Record:
         "identity": job.identity.about | {"reads": job.earlier_reads | reads._of(job.identity.codes, job.row.name)},
         "data_notes": job.notes,
         "params": job.size.params,
-        "precision": hardware.precision,
-        "tf32": _tf32(hardware.device),
-        "compiler": hardware.compiler,
-        "compile_options": dict(hardware._compile_options),
-        "hardware": hardware.name(),
-        "threads": torch.get_num_threads(),
-        "processes": hardware.processes,
-        "torch": str(torch.__version__),
+        **_how(hardware),
         "commit": commit(),
         "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
     }
@@ -112,7 +119,7 @@ def _resume(job: Job, out: Path, hardware: Hardware) -> dict[str, Any] | None:
             # What the run read before it stopped may not be read again.
             earlier = {name: reads._now(name) for name in about.get("identity", {}).get("reads", {})}
             remarks = [*saved.get("remarks", []), job.identity.adoption(about, folder.name)]
-            return saved | {"reads": earlier, "remarks": list(filter(None, remarks)), "threads": about.get("threads")}
+            return saved | {"reads": earlier, "remarks": list(filter(None, remarks)), "about": about}
     return None
 
 
@@ -127,11 +134,14 @@ def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[s
     saved = _resume(job, flags.out, hardware)
     job.earlier_reads, remarks = (saved["reads"], saved["remarks"]) if saved else ({}, [])
     start = time.monotonic() - (saved["seconds"] if saved else 0)
-    if saved and not flags.threads and 0 < (saved["threads"] or 0) <= cores_for_this_process():
-        torch.set_num_threads(saved["threads"])  # the default depends on the machine's load, and the bits on it
+    if saved and not flags.threads and 0 < (threads := saved["about"].get("threads") or 0) <= cores_for_this_process():
+        torch.set_num_threads(threads)  # the default depends on the machine's load, and the bits on it
     if saved and first:
         place = f"task {len(saved['log']['accuracy']) + 1}, epoch {saved['epoch'] + 1}"
         print(report.printable(f"{job.label}: going on at {place}"), flush=True)
+        before, now = saved["about"], _how(hardware)
+        if changes := [f"{key} from {before[key]} to {new}" for key, new in now.items() if before.get(key, new) != new]:
+            remarks.append(f"Seed {job.seed} went on at {place}, with a change of {', and of '.join(changes)}.")
 
     def save(state: dict[str, Any]) -> None:
         if outside := job.identity.changed_state():

@@ -79,6 +79,17 @@ def test_ctrl_c_says_how_to_go_on_and_the_same_command_does(tmp_path, monkeypatc
     assert results(tmp_path / "a") == results(tmp_path / "b")
 
 
+def test_a_run_that_goes_on_in_another_way_says_so(tmp_path, monkeypatch):
+    interrupt_after_a_task(tmp_path, monkeypatch)
+    interrupt_after_a_task(tmp_path, monkeypatch)  # the same way, which needs no note
+    before = str(torch.__version__)
+    monkeypatch.setattr(torch, "__version__", "9.0")
+    [row] = run(tmp_path, "--rows", "plain", "--threads", 2)[1]["rows"]
+    assert row["notes"] == [
+        f"Seed 0 went on at task 3, epoch 1, with a change of threads from 1 to 2, and of torch from {before} to 9.0."
+    ]
+
+
 @pytest.mark.parametrize("again", [[], ["--rerun"]])
 def test_a_stopped_rerun_goes_on_and_keeps_the_old_record_until_then(again, tmp_path, monkeypatch, tasks_trained):
     run(tmp_path, "--rows", "plain")
