@@ -96,8 +96,8 @@ def mean_and_spread(values: Sequence[float]) -> dict[str, float | None]:
     return {"mean": fmean(values) if values else None, "std": stdev(values) if len(values) > 1 else None}
 
 
-def notes_on(entry: Entry, records: list[store.Record]) -> list[str]:
-    quoted = entry.own.published and not entry.mine  # a published row's note is about its published numbers
+def notes_on(entry: Entry, records: list[store.Record], quote: bool = True) -> list[str]:
+    quoted = quote and entry.own.published and not entry.mine  # a published row's note is about its published numbers
     notes = [
         entry.own.note if quoted or not entry.own.published else "",
         entry.skipped,
@@ -245,7 +245,7 @@ def summarise_search(table: Table, planned: Sequence[Entry]) -> Summary:
         found = summarise_row(entry, ["average_accuracy"])
         about = {"name": entry.own.name, "departures": found["departures"], "own": found["own"], "candidates": []}
         row = rows.setdefault(entry.own.name, about)
-        row["notes"], row["failed"] = notes_on(entry, []), []
+        row["notes"], row["failed"] = notes_on(entry, [], quote=False), []
         mixed = [
             word
             for r in entry.every_record[:1]

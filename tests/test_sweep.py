@@ -203,6 +203,14 @@ def test_a_search_picks_the_best_on_held_out_images_and_resumes(tmp_path, capsys
     assert run(tmp_path, "--search", "--epochs", 4, of=searched)[1] == summary and not tasks_trained
 
 
+def test_a_search_has_no_notes_on_published_numbers(tmp_path):
+    impossible = common.Published(None, (10, None), (0, None), (90, None))
+    rows = [replace(ROWS[0], published=impossible, note="A misprint."), replace(ROWS[1], note="Ours.")]
+    _, summary = run(tmp_path, "--search", "--epochs", 1, of=table(rows, grid={"lr": (0.05,)}))
+    held_out = "Tested on held-out training images."
+    assert [row["notes"] for row in summary["rows"]] == [[held_out], ["Ours.", held_out]]
+
+
 def test_the_papers_grids_have_their_sizes():
     import exp_table3
     import exp_table7
