@@ -33,7 +33,9 @@ OTHER_WEIGHTS = ["--weights", "timm/resnet18.a1_in1k"]
 SECTIONS = [
     ("table1", []),
     ("table1", ["--lr-decay", "0.8"]),
-    *((f"table{number}", []) for number in range(2, 12)),
+    *((f"table{number}", []) for number in range(2, 11)),
+    ("table10", ["--lr-decay", "0.8"]),
+    ("table11", []),
     ("bn_stats", []),
     ("why", []),
     ("cnn_plus", []),
