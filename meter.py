@@ -4,9 +4,10 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 import store
@@ -18,15 +19,16 @@ SETTLED_AFTER = 20  # seconds of training, after which the speed is known well e
 ASSUMED_FLOPS = 1e11  # a second, until the first step is done
 
 
-def reporter(path: Path) -> Callable[[float], None]:
-    """A callback that is cheap enough for every step."""
-    due = 0.0
+def reporter(path: Path, stage_costs: Sequence[float] = (1,)) -> Callable[[float], None]:
+    """A callback, cheap enough for every step, that takes the share of stages done and writes that of the work."""
+    due, spent = 0.0, np.cumsum([0, *stage_costs])
 
     def report(fraction: float) -> None:
         nonlocal due
         if (now := time.monotonic()) > due:
             due = now + 1
-            store.write(path, str(fraction).encode(), durable=False)
+            share = np.interp(fraction, np.linspace(0, 1, len(spent)), spent / spent[-1])
+            store.write(path, str(share).encode(), durable=False)
 
     return report
 

@@ -120,6 +120,7 @@ class Job:
     keeps: Sequence[str] = ()  # "models" and "trees", if its network is wanted there
     rehearsed: bool = False
     checkpoints: bool = True
+    stage_costs: Sequence[float] = (1,)
 
     def _names(self) -> list[str]:
         """What its record or checkpoint may be called."""
@@ -200,17 +201,18 @@ def _is_the_users(error: Exception) -> bool:
 
 def cost_of(row: Row, size: Size, tasks: Sequence[Task]) -> float:
     """In FLOPs, with a step's update and overhead counted as the FLOPs that take as long."""
+    return sum(_stage_costs(row, size, tasks))
+
+
+def _stage_costs(row: Row, size: Size, tasks: Sequence[Task]) -> list[float]:
     images, batch = [len(task.train) for task in tasks[: row.benchmark.tasks]], row.training.batch_size
     method, _, options = _unbind(row.method)
-    kinds, total = getattr(method, "__mro__", ()), float(sum(images))
-    if method is Cumulative:
-        total = sum(itertools.accumulate(images))
-    recalled = 0.0  # images from a memory
-    for t in range(1, len(images)) if Memory in kinds else []:
+    kinds, step, costs = getattr(method, "__mro__", ()), 6e7 + 200 * size.trained, []
+    for t, count in enumerate(itertools.accumulate(images) if Cumulative in kinds else images):
         stored = min(options.get("budget") or math.inf, sum(min(n, options.get("per_task") or n) for n in images[:t]))
-        recalled += images[t] / batch * min(stored, options.get("reference_size") or batch)
-    step = 6e7 + 200 * size.trained
-    return max(1, row.training.epochs) * ((total + recalled) * size.flops + total / batch * step)
+        recalled = min(stored, options.get("reference_size") or batch) if Memory in kinds else 0  # in each step
+        costs.append(max(1, row.training.epochs) * count / batch * ((batch + recalled) * size.flops + step))
+    return costs[-1:] if Joint in kinds else costs
 
 
 def key_of(row: Row) -> str:
@@ -342,6 +344,7 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
                 name = store.run_id(entry.keys[kind], seed, hardware.precision, entry.digest)
                 cost = cost_of(row, entry.size, tasks)
                 job = Job(name, row, seed, sets, entry.size, cost, notes, entry.identities[kind], processes)
+                job.stage_costs = _stage_costs(row, entry.size, tasks)
                 job.measures = table.measures if kind == "runs" else ()
                 wanted = {
                     "models": flags.save_models,

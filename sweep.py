@@ -150,7 +150,7 @@ def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[s
             more = {"seconds": time.monotonic() - start, "remarks": remarks}
             store.save_checkpoint(folder, state | more, _about(job, hardware))
 
-    tell = meter.reporter(work_path(flags.out, job, "progress")) if first else lambda fraction: None
+    tell = meter.reporter(work_path(flags.out, job, "progress"), job.stage_costs) if first else lambda fraction: None
     name = f"{figures.slug(row.name)}-seed{job.seed}-{fingerprint(job.id)[:6]}"
     with tracking._sending(flags.log_with if first else [], name, flags.out / "logs", run) as send:
 

@@ -1,7 +1,9 @@
+import itertools
 import json
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ from helpers import ROWS, SGD, records, results, run, small_net, table, watch_ta
 import common
 import flags
 import meter
+import methods
 import models
+import plan
 import store
 import sweep
 from errors import InputError
@@ -237,6 +241,25 @@ def test_a_slow_start_is_not_taken_for_slow_training(before):
     assert estimate([before], 300) == pytest.approx((1000 * (1 - before), 0))
     assert estimate([0.25], 301) == (750, 0)
     assert estimate([0.5], 311) == (20, 10)
+
+
+@pytest.mark.parametrize(
+    ("method", "images"),  # that each step passes through the network: three tasks of 18, in batches of 9
+    [
+        (common.Method, [9] * 6),
+        (methods.Joint, [9] * 6),
+        (methods.Cumulative, [9] * (2 + 4 + 6)),
+        (partial(methods.Replay, per_task=10), [9, 9, 18, 18, 18, 18]),
+        (partial(methods.AGEM, per_task=10, reference_size=16), [9, 9, 19, 19, 25, 25]),
+    ],
+)
+def test_progress_is_the_share_of_the_work_when_later_tasks_cost_more(tmp_path, monkeypatch, method, images):
+    told, costs = [], plan._stage_costs
+    monkeypatch.setattr(plan, "_stage_costs", lambda row, size, tasks: costs(row, size._replace(flops=10**18), tasks))
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=itertools.count(2, 2).__next__))  # every step is due
+    monkeypatch.setattr(meter, "store", SimpleNamespace(write=lambda path, share, durable: told.append(float(share))))
+    run(tmp_path, of=table([replace(ROWS[0], method=method, training=replace(SGD, epochs=1, batch_size=9))]))
+    assert told == pytest.approx([done / sum(images) for done in itertools.accumulate(images)])
 
 
 def test_the_time_left_and_the_warning_of_days(tmp_path, monkeypatch, capsys):
