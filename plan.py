@@ -161,8 +161,9 @@ def _inspect(
                 if isinstance(net, Growing):
                     for count in classes:
                         net.grow(count)
+                last = len(classes if isinstance(net, Tree) else heads) - 1  # a node for each task, in any scenario
                 with FlopCounterMode(display=False) as counter:
-                    logits = net(torch.zeros(2, *shape), len(heads) - 1)
+                    logits = net(torch.zeros(2, *shape), last)
                     # Where every layer trains, the backward pass is twice the forward one, and slow to simulate.
                     passes = 3 if all(p.requires_grad for p in net.parameters()) else 1
                     trained = sum(p.numel() for p in _leaves(logits))
@@ -208,10 +209,11 @@ def _stage_costs(row: Row, size: Size, tasks: Sequence[Task]) -> list[float]:
     images, batch = [len(task.train) for task in tasks[: row.benchmark.tasks]], row.training.batch_size
     method, _, options = _unbind(row.method)
     kinds, step, costs = getattr(method, "__mro__", ()), 6e7 + 200 * size.trained, []
+    passes = max(1, row.training.epochs) if size.trained else 1
     for t, count in enumerate(itertools.accumulate(images) if Cumulative in kinds else images):
         stored = min(options.get("budget") or math.inf, sum(min(n, options.get("per_task") or n) for n in images[:t]))
         recalled = min(stored, options.get("reference_size") or batch) if Memory in kinds else 0  # in each step
-        costs.append(max(1, row.training.epochs) * count / batch * ((batch + recalled) * size.flops + step))
+        costs.append(passes * count / batch * ((batch + recalled) * size.flops + step))
     return costs[-1:] if Joint in kinds else costs
 
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ENVIRONMENT, ROOT, ROWS, SGD, records, run, start, table
+from helpers import ENVIRONMENT, ROOT, ROWS, SGD, records, run, small_tree, start, table
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -145,6 +145,17 @@ def test_the_cost_of_agem_counts_its_reference_batch():
 
     assert images() == pytest.approx(54 + 2 * 18)  # three tasks of 18 images, in three steps each
     assert images(per_task=10, reference_size=16) == pytest.approx(54 + 3 * 10 + 3 * 16)
+
+
+def test_a_network_that_takes_no_step_costs_one_pass():
+    row, tasks = replace(ROWS[0], training=replace(SGD, epochs=4)), start().run.tasks
+    costs = [plan.cost_of(row, plan.Size(1, trained, 0, 10**15), tasks) / 10**15 for trained in (0, 1)]
+    assert costs == pytest.approx([54, 4 * 54])
+
+
+def test_a_tree_with_one_head_for_all_classes_is_costed_by_its_newest_node():
+    by_task, by_class = (plan.measure(small_tree, (3, 64, 64), heads, (2, 2, 2)) for heads in [(2, 2, 2), (6,)])
+    assert by_class == by_task and by_class.trained > 0
 
 
 def launcher(**options):
