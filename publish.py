@@ -179,8 +179,8 @@ def _weights_section(found: list[tuple[_Section, Summary]]) -> list[str]:
         for row in summary["rows"] if "--weights" in given else []:
             if row["settings"]["weights"] and (row["runs"] or row["failed"]):
                 published = report.show((row["published"] or {}).get("average_accuracy"), published=True) or "-"
-                name = report.escape_markdown(", ".join([row["name"], *given[3:4]]))
-                lines.append([name, accuracy(row), accuracy(usual[table.name, row["name"]]), published])
+                name, other = map(report.escape_markdown, (row["name"], " with ".join([accuracy(row), *given[3:4]])))
+                lines.append([name, other, accuracy(usual[table.name, row["name"]]), published])
     about = (
         "Average accuracy of one seed. `timm/resnet18.a1_in1k` comes from another recipe, and has much larger weights. "
         "Its runs are in bf16, but for C-M-F. The candidates of `exp_defaults.py` are tested on held-out images."

@@ -2,6 +2,7 @@ import importlib
 import re
 import shlex
 import shutil
+from types import SimpleNamespace
 
 from helpers import ROOT
 
@@ -46,3 +47,13 @@ def test_a_section_with_flags_keeps_an_unchanged_row_only_to_compare_it_with_one
         for record in publish.records_of(chosen):
             shutil.copy(ROOT / "docs/records" / f"{record['id']}.json", tmp_path)
     assert unchanged_rows() == [["WRN-10-2"], ["PNN, CIFAR-100"]]
+
+
+def test_a_setting_that_only_the_other_weights_had_is_named_in_their_column():
+    def section(given, accuracy):
+        row = {"name": "tree", "settings": {"weights": "some"}, "runs": [{}], "failed": [], "published": None}
+        return (SimpleNamespace(name="tree"), given, []), {"rows": [row | {"average_accuracy": accuracy}]}
+
+    other = section([*publish.OTHER_WEIGHTS, "--set", "drop=0"], {"mean": 50.0, "std": None})
+    line = publish._weights_section([section([], {"mean": 60.0, "std": None}), other])[-1].splitlines()[-1]
+    assert [cell.strip() for cell in line.strip("|").split("|")] == ["tree", "50.0 with drop=0", "60.0", "-"]
