@@ -211,8 +211,10 @@ def _stage_costs(row: Row, size: Size, tasks: Sequence[Task]) -> list[float]:
     kinds, step, costs = getattr(method, "__mro__", ()), 6e7 + 200 * size.trained, []
     passes = max(1, row.training.epochs) if size.trained else 1
     for t, count in enumerate(itertools.accumulate(images) if Cumulative in kinds else images):
-        stored = min(options.get("budget") or math.inf, sum(min(n, options.get("per_task") or n) for n in images[:t]))
-        recalled = min(stored, options.get("reference_size") or batch) if Memory in kinds else 0  # in each step
+        recalled = 0.0  # images from a memory, in each step
+        if Memory in kinds:
+            offered = sum(min(n, options.get("per_task") or n) for n in images[:t])
+            recalled = min(offered, options.get("budget") or math.inf, options.get("reference_size") or batch)
         costs.append(passes * count / batch * ((batch + recalled) * size.flops + step))
     return costs[-1:] if Joint in kinds else costs
 
@@ -344,9 +346,9 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
             processes = hardware.processes if entry._network.batch_norm else None
             for kind, row in variants(table, entry.row).items():
                 name = store.run_id(entry.keys[kind], seed, hardware.precision, entry.digest)
-                cost = cost_of(row, entry.size, tasks)
-                job = Job(name, row, seed, sets, entry.size, cost, notes, entry.identities[kind], processes)
-                job.stage_costs = _stage_costs(row, entry.size, tasks)
+                costs = _stage_costs(row, entry.size, tasks)
+                job = Job(name, row, seed, sets, entry.size, sum(costs), notes, entry.identities[kind], processes)
+                job.stage_costs = costs
                 job.measures = table.measures if kind == "runs" else ()
                 wanted = {
                     "models": flags.save_models,
