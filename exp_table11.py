@@ -4,6 +4,7 @@ accelerate launch exp_table11.py                   # the paper's protocol
 accelerate launch exp_table11.py --preset quick    # minutes on a laptop
 
 There is one head and no task label. Each architecture runs without a memory, and with replay of 1,000 images.
+CNN x4 also runs on all tasks so far, as if its memory had no limit.
 """
 
 from functools import partial
@@ -11,7 +12,7 @@ from functools import partial
 import figures
 import sweep
 from common import Benchmark, Claim, Method, Published, Row, Table, Training, split_classes
-from methods import Replay
+from methods import Cumulative, Replay
 from models import cnn, resnet, vit
 
 SPLIT_CIFAR10 = Benchmark(("cifar10",), 10, split_classes, classes_per_task=2, scenario="class")
@@ -39,6 +40,9 @@ ROWS = [
     Row(name + suffix, model, training, published, SPLIT_CIFAR10, method, note=NOTE)
     for name, model, training, published in ARCHITECTURES
     for suffix, method in (("", Method), (", replay", partial(Replay, budget=1000)))
+]
+ROWS += [
+    Row("CNN x4, cumulative", partial(cnn, width=4), CNN, None, SPLIT_CIFAR10, Cumulative, note="It keeps every image.")
 ]
 
 CLAIMS = [

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import methods
 import models
-from common import make_optimizer, train
+from common import Method, make_optimizer, train
 from hardware import Hardware, flat_gradient
 
 
@@ -93,12 +93,15 @@ def test_replay_sends_each_image_through_its_own_head_at_a_constant_cost():
     assert flops[0] == flops[1]
 
 
-@pytest.mark.parametrize("replay", [False, True])
-def test_class_incremental_training_equals_a_plain_loop(replay):
+@pytest.mark.parametrize(
+    ("kind", "batch_size", "remembers"),
+    [(Method, 36, False), (partial(methods.Replay, budget=54), 36, True), (methods.Cumulative, 54, True)],
+)
+def test_class_incremental_training_equals_a_plain_loop(kind, batch_size, remembers):
     """The batch and the memory hold every image, so nothing is left to chance."""
-    training = replace(SGD, batch_size=36, epochs=3, lr_decay=1, momentum=0, weight_decay=0)
+    training = replace(SGD, batch_size=batch_size, epochs=3, lr_decay=1, momentum=0, weight_decay=0)
     options = {"model": smooth_net, "training": training, "shape": (3, 32, 32), "scenario": "class"}
-    method = start(partial(methods.Replay, budget=54), **options) if replay else start(**options)
+    method = start(kind, **options)
     plain, matrix = start(**options).run, []
     optimizer = torch.optim.SGD(plain.net.parameters(), lr=0.05)
 
@@ -107,7 +110,7 @@ def test_class_incremental_training_equals_a_plain_loop(replay):
 
     for t in range(3):
         seen, classes = plain.tasks[: t + 1], 2 * (t + 1)
-        splits = [task.train for task in (seen if replay else seen[-1:])]
+        splits = [task.train for task in (seen if remembers else seen[-1:])]
         for _ in range(3):
             optimizer.zero_grad()
             outputs = torch.cat([logits(split, classes) for split in splits])

@@ -28,7 +28,7 @@ SCRIPTS = {
     "table8": (9, 0, ["fig1a"]),
     "table9": (2, 0, ["tasks"]),
     "table10": (28, 0, ["bars"]),
-    "table11": (14, 0, ["tasks"]),
+    "table11": (15, 0, ["tasks"]),
     "bn_stats": (2, 0, ["fig3", "fig4"]),
     "tree": (32, 0, ["fig3", "fig2-tree-cifar-100"]),
     "multidataset": (9, 0, ["tasks"]),
