@@ -25,6 +25,7 @@ EXCEPTIONS = {
     ("table5", "CNN x4 (16x) + GAP"): 20.0,
     ("table7", "CNN x4 + BN + MaxPool + Skip"): 2.37,
     ("table7", "CNN x8 + BN + MaxPool + Skip"): 7.82,
+    ("table11", "CNN x4, cumulative"): 1.56,  # not a published row
     ("table11", "CNN x8"): 6.07,
     ("table11", "CNN x8 + MaxPool"): 6.07,
     ("table11", "ViT-512/1024"): 8.74,
