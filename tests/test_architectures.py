@@ -31,12 +31,12 @@ def plain_norm(x, weights, statistics, training):
     return ((x.movedim(1, -1) - mean) / (variance + 1e-5).sqrt() * scale + shift).movedim(-1, 1)
 
 
-def plain_wrn(x, weights, statistics, training, dropout):
+def plain_wrn(x, weights, statistics, training, dropout, strides=(1, 2, 2)):
     def activate(x):
         return plain_norm(x, weights, statistics, training).relu()
 
     x = F.conv2d(x, next(weights), padding=1)
-    for stride in (1, 2, 2):
+    for stride in strides:
         activated = activate(x)
         inner = activate(F.conv2d(activated, next(weights), stride=stride, padding=1))
         residual = F.conv2d(F.dropout(inner, dropout, training), next(weights), padding=1)
@@ -48,12 +48,13 @@ def running_statistics(net):
     return [buffer for buffer in net.buffers() if buffer.is_floating_point()]
 
 
-@pytest.mark.parametrize("bn, gap", [(False, False), (True, False), (False, True)])
-def test_the_cnn(bn, gap):
-    net, x = models.cnn((3, 32, 32), [5], 1, bn=bn, gap=gap), torch.rand(4, 3, 32, 32)
+@pytest.mark.parametrize("change", [None, "bn", "gap", "deep"])
+def test_the_cnn(change):
+    bn, gap, deep = (change == name for name in ("bn", "gap", "deep"))
+    net, x = models.cnn((3, 32, 32), [5], 1, bn=bn, gap=gap, deep=deep), torch.rand(4, 3, 32, 32)
     weights, statistics, maps = net.body.parameters(), iter([s.clone() for s in running_statistics(net)]), x
-    for _ in range(3):
-        maps = F.conv2d(maps, next(weights), next(weights), stride=2, padding=1)
+    for stride in [2, 1] * 3 if deep else [2] * 3:
+        maps = F.conv2d(maps, next(weights), next(weights), stride=stride, padding=1)
         maps = (plain_norm(maps, weights, statistics, True) if bn else maps).relu()
     torch.testing.assert_close(net.body(x), maps.mean((2, 3)) if gap else maps.flatten(1), atol=1e-4, rtol=0)
 
@@ -87,10 +88,11 @@ def test_average_pooling_before_the_relu_is_a_strided_convolution():
     torch.testing.assert_close(net.body(x), maps.flatten(1))
 
 
-def test_the_wrn_with_its_dropout():
-    net, x = models.wrn((3, 8, 8), [5], 10, 2), torch.rand(4, 3, 8, 8)
+@pytest.mark.parametrize("depth, strides", [(10, (1, 2, 2)), (16, (1, 1, 2, 1, 2, 1))])
+def test_the_wrn_with_its_dropout(depth, strides):
+    net, x = models.wrn((3, 8, 8), [5], depth, 2), torch.rand(4, 3, 8, 8)
     torch.manual_seed(1)
-    expected = plain_wrn(x, net.body.parameters(), iter(running_statistics(net)), True, 0.1)
+    expected = plain_wrn(x, net.body.parameters(), iter(running_statistics(net)), True, 0.1, strides)
     torch.manual_seed(1)
     torch.testing.assert_close(net.body(x), expected)
 
@@ -131,9 +133,9 @@ def test_a_wrn_learns_three_tasks_as_by_hand():
     torch.testing.assert_close(ours, theirs, atol=1e-9, rtol=0)
 
 
-def standardised(x, dims=(2, 3)):
+def standardised(x, dims=(2, 3), epsilon=1e-5):
     """By default instance norm: each channel of each image by itself."""
-    return (x - x.mean(dims, keepdim=True)) / (x.var(dims, correction=0, keepdim=True) + 1e-5).sqrt()
+    return (x - x.mean(dims, keepdim=True)) / (x.var(dims, correction=0, keepdim=True) + epsilon).sqrt()
 
 
 def plain_blocks(x, weights, strides, norm=standardised):
@@ -161,10 +163,37 @@ def test_the_headline_resnets_in_training_and_then_in_a_test(name, gap):
         torch.testing.assert_close(net.train(training).body(x), maps.mean((2, 3)) if gap else maps.flatten(1))
 
 
-def plain_backbone(x):
+def test_the_vit():
+    net, x = models.vit((3, 8, 8), [5], 16, 24, depth=2).double(), torch.rand(3, 3, 8, 8, dtype=torch.float64)
+    for weight in net.parameters():
+        weight.data.normal_(std=0.3)  # the class token and the biases start at zero, which would hide them
+    weights = net.body.parameters()
+
+    def norm(tokens):
+        return standardised(tokens, 2, 1e-6) * next(weights) + next(weights)
+
+    def dense(tokens):
+        return tokens @ next(weights).flatten(1).T + next(weights)
+
+    first = next(weights).expand(3, 1, 16)
+    tokens = torch.cat([first, dense(F.unfold(x, 4, stride=4).mT)], 1) + next(weights)
+    for _ in range(2):
+        queries, keys, values = dense(norm(tokens)).view(3, 5, 3, 8, 2).permute(2, 0, 3, 1, 4)
+        attended = (queries @ keys.mT / 2**0.5).softmax(3) @ values
+        tokens = tokens + dense(attended.transpose(1, 2).flatten(2))
+        tokens = tokens + dense(F.gelu(dense(norm(tokens))))
+    torch.testing.assert_close(net.body(x), dense(norm(tokens)[:, 0]).tanh())
+
+
+def plain_backbone(x, strides=(1, 1, 2, 1, 2)):
     kernels = (weight.double() for weight in pretrained().values() if weight.dim() == 4)
     stem = standardised(F.conv2d(x.double(), next(kernels), stride=2, padding=3)).relu()
-    return plain_blocks(F.max_pool2d(stem, 3, stride=2, padding=1), kernels, (1, 1, 2, 1, 2))
+    return plain_blocks(F.max_pool2d(stem, 3, stride=2, padding=1), kernels, strides)
+
+
+def test_the_second_papers_baseline():
+    net, x = models.baseline_resnet((3, 64, 64), [5], pretrained()).double(), torch.rand(2, 3, 64, 64)
+    torch.testing.assert_close(net.body(x.double()), plain_backbone(x, (1, 1, 2, 1, 2, 1, 2, 1)).mean((2, 3)))
 
 
 def test_the_papers_tree_learns_a_root_and_a_child_as_by_hand():
