@@ -14,6 +14,7 @@ from torchvision.transforms.functional import normalize
 import weights
 from models import Tree
 from readers import read_cifar
+from streams import IMAGENET_MEAN, IMAGENET_STD
 
 
 def gradient(tree: Tree, x: Tensor, y: Tensor, bf16: bool = False) -> Tensor:
@@ -26,7 +27,7 @@ def main() -> None:
     torch.set_num_threads(1)
     images, labels, _ = read_cifar("cifar100", Path(sys.argv[1] if sys.argv[1:] else "data"))[0]
     x, y = torch.from_numpy(images[labels < 5][:128]) / 255, torch.from_numpy(labels[labels < 5][:128]).long()
-    x = normalize(F.interpolate(x, 64, mode="bilinear"), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    x = normalize(F.interpolate(x, 64, mode="bilinear"), IMAGENET_MEAN, IMAGENET_STD)
     pretrained = weights.load("timm/resnet18.tv_in1k")
     print("The distance from fp32's gradient, over its length: in bf16; in fp32 with only the images rounded to bf16")
     for name, batch_norm in (("instance norm", False), ("BN", True)):
