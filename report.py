@@ -107,7 +107,8 @@ def notes_on(entry: Entry, records: list[store.Record], quote: bool = True) -> l
     if entry.row.weights:
         notes.append(f"Pretrained weights: {settings(entry.row)['weights']}.")
     if quoted and entry.own.published and verdicts.impossible(entry.own.published, entry.paper_tasks):
-        notes.append("No run can match all three published numbers: the forgetting is less than the other two force.")
+        least = verdicts._least_forgetting(entry.own.published, entry.paper_tasks)
+        notes.append(f"The published numbers conflict: their accuracies force a forgetting of at least {least:.1f}.")
     for kind, found in entry.records.items() if records else []:
         notes += [entry.identities[kind].adoption(record, record["id"]) for record in found]
     for record in records:

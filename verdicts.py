@@ -40,12 +40,15 @@ def seed_spread(published: Published | None, metric: str) -> float | None:
     return value[1] if value else None
 
 
-def impossible(published: Published, tasks: int) -> bool:
+def _least_forgetting(published: Published, tasks: int) -> float:
     """The definitions force forgetting ≥ (learning − average accuracy) × T/(T − 1). Each is rounded to 0.1."""
-    if not (published.forgetting and published.learning_accuracy) or tasks < 2:
-        return False
-    least = (published.learning_accuracy[0] - published.average_accuracy[0] - 0.1) * tasks / (tasks - 1)
-    return published.forgetting[0] + 0.05 < least
+    if not published.learning_accuracy or tasks < 2:
+        return -math.inf
+    return (published.learning_accuracy[0] - published.average_accuracy[0] - 0.1) * tasks / (tasks - 1)
+
+
+def impossible(published: Published, tasks: int) -> bool:
+    return published.forgetting[0] + 0.05 < _least_forgetting(published, tasks) if published.forgetting else False
 
 
 def judge_value(values: Sequence[float], mean: float, spread: float | None) -> str:

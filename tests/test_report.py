@@ -73,6 +73,15 @@ def test_published_rows_that_break_the_definitions():
     assert not verdicts.impossible(Published(0.1, (70.8, 0.68), (31.4, 0.9), (96.0, 0.9)), 5)  # within rounding
 
 
+@pytest.mark.parametrize(("forgetting", "noted"), [(14.7, True), (15.0, False)])
+def test_a_conflict_in_published_numbers_is_given_its_size(tmp_path, forgetting, noted):
+    published = Published(None, (60.0, None), (forgetting, None), (70.1, None))
+    [row] = run(tmp_path, "--report-only", of=table([replace(ROWS[0], published=published)]))[1]["rows"]
+    # Three tasks, and accuracies that were 10.0 apart at least before rounding: 10.0 × 3/2.
+    note = "The published numbers conflict: their accuracies force a forgetting of at least 15.0."
+    assert row["notes"] == [note] * noted
+
+
 def test_the_outputs_agree_with_the_matrices(tmp_path):
     quoted = table([replace(row, published=PAPER) for row in ROWS], columns=["joint_accuracy"], figures=[figures.bars])
     _, summary = run(tmp_path, "--seeds", 0, 1, of=quoted)
