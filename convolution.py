@@ -24,16 +24,19 @@ class Product(torch.autograd.Function):
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
         patches = padded.unfold(1, 3, stride).unfold(2, 3, stride).permute(0, 1, 2, 4, 5, 3).flatten(3)
         matrix = weight.permute(0, 2, 3, 1).flatten(1)
-        ctx.save_for_backward(patches, matrix)
+        ctx.save_for_backward(x, weight, patches, matrix)
         ctx.stride, ctx.padded = stride, padded.shape
         return F.linear(patches, matrix, bias).permute(0, 3, 1, 2).detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None, None]:
-        (patches, matrix), stride = ctx.saved_tensors, ctx.stride
+        (x, weight, patches, matrix), stride = ctx.saved_tensors, ctx.stride
         rows, channels = gradients[0].permute(0, 2, 3, 1).flatten(0, 2), ctx.padded[3]
-        of_weight = (rows.T @ patches.flatten(0, 2)).view(-1, 3, 3, channels).permute(0, 3, 1, 2)
         of_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
+        if torch.is_grad_enabled():  # under `create_graph`, which cannot follow `patches` and `matrix` to their sources
+            of_x = torch.nn.grad.conv2d_input(x.shape, weight, gradients[0], stride, 1)
+            return of_x, torch.nn.grad.conv2d_weight(x, weight.shape, gradients[0], stride, 1), of_bias, None
+        of_weight = (rows.T @ patches.flatten(0, 2)).view(-1, 3, 3, channels).permute(0, 3, 1, 2)
         if not ctx.needs_input_grad[0]:
             return None, of_weight, of_bias, None
         of_padded = rows.new_zeros(ctx.padded)
@@ -54,7 +57,7 @@ def suits(layer: nn.Module) -> bool:
 def convolve(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)` for a layer that `suits`."""
     stride = layer.stride[0]
-    if x.numel() // layer.in_channels > MAX_POSITIONS * stride**2:
+    if x.numel() // layer.in_channels > MAX_POSITIONS * stride**2 or torch._C._are_functorch_transforms_active():
         return nn.Conv2d.forward(layer, x)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     bias = None if layer.bias is None else layer.bias.to(dtype)

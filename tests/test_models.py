@@ -103,6 +103,30 @@ def test_the_matrix_product_is_the_convolution(images, height, width, stride, bi
     torch.testing.assert_close(torch.autograd.grad(ours, inputs, weights), torch.autograd.grad(theirs, inputs, weights))
 
 
+@given(st.integers(1, 7), st.sampled_from([1, 2]), st.booleans(), st.booleans())
+def test_the_matrix_product_has_the_convolutions_second_derivatives(size, stride, bias, first_layer):
+    layer = nn.Conv2d(2, 3, 3, stride, 1, bias=bias).double().to(memory_format=torch.channels_last)
+    x = torch.randn(2, 2, size, size, dtype=torch.double, requires_grad=not first_layer)
+    inputs = [*layer.parameters(), *([] if first_layer else [x])]
+
+    def of_a_gradient_penalty(y):
+        gradients = torch.autograd.grad(y.sin().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), inputs)
+
+    torch.testing.assert_close(of_a_gradient_penalty(convolution.convolve(layer, x)), of_a_gradient_penalty(layer(x)))
+
+
+def test_a_tuned_network_gives_torch_func_each_images_gradient():
+    net, x = models.cnn((3, 8, 8), [5], 4), torch.randn(2, 1, 3, 8, 8)
+    weights = dict(net.body.named_parameters())
+    gradient = torch.func.grad(lambda w, image: torch.func.functional_call(net.body, w, image).sum())
+    with Hardware().tuned([net.body]):
+        found = torch.func.vmap(gradient, (None, 0))(weights, x)
+    for index, image in enumerate(x):
+        expected = torch.autograd.grad(net.body(image).sum(), [*weights.values()])
+        torch.testing.assert_close([each[index] for each in found.values()], list(expected), atol=1e-4, rtol=1e-4)
+
+
 @given(st.integers(1, 15), st.integers(1, 33), st.sampled_from([2, 4, (1, 3)]), st.booleans())
 def test_a_narrow_strided_projection_avoids_onednns_faulty_kernel(channels, size, stride, bias):
     plain = nn.Conv2d(channels, 16, 1, stride, bias=bias)
