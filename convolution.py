@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.nn.grad
 from torch import Tensor, nn
 
 MIN_WEIGHTS = 2**18  # a smaller layer is repacked faster than Python gets through the steps below
