@@ -18,6 +18,7 @@ import models
 from benchmarks.pool_order import pooled_before_relu
 from common import SPLIT_CIFAR100, Method, train
 from errors import InputError
+from hardware import Hardware
 
 
 def plain_norm(x, weights, statistics, training):
@@ -57,6 +58,18 @@ def test_the_cnn(change):
         maps = F.conv2d(maps, next(weights), next(weights), stride=stride, padding=1)
         maps = (plain_norm(maps, weights, statistics, True) if bn else maps).relu()
     torch.testing.assert_close(net.body(x), maps.mean((2, 3)) if gap else maps.flatten(1), atol=1e-4, rtol=0)
+
+
+def test_the_deep_cnn_has_the_plain_gradients_at_a_width_that_takes_the_cpus_fast_path():
+    hardware, x = Hardware(), torch.rand(8, 3, 32, 32, dtype=torch.double)
+    body = hardware.place(models.cnn((3, 32, 32), [5], 4, deep=True).double()).body
+    weights, maps = list(body.parameters()), x
+    for weight, bias, stride in zip(weights[::2], weights[1::2], [2, 1] * 3, strict=True):
+        maps = F.conv2d(maps, weight, bias, stride=stride, padding=1).relu()
+    with hardware.tuned([body]):
+        assert sum("forward" in vars(module) for module in body.modules()) == 4
+        found = torch.autograd.grad(body(x).square().sum(), weights)
+    torch.testing.assert_close(found, torch.autograd.grad(maps.square().sum(), weights))
 
 
 @pytest.mark.parametrize("bn", [False, True])
