@@ -80,6 +80,7 @@ def _concerns(entry: Entry, identity: _Identity, record: Record) -> bool:
     joint = then["method"] == "Joint" if then else len(record.get("accuracy", [])) == 1 < record["tasks"]
     texts = [now[name] for name in ("model", "method", "stream")]
     alike = texts == [then.get(name) for name in ("model", "method", "stream")] and "<" not in "".join(texts)
+    alike = alike and record["settings"]["datasets"] == flags.settings(entry.row)["datasets"]
     named = record["row"] == entry.row.name and joint == (now["method"] == "Joint")
     return named or alike or record["key"] in identity.accepted
 

@@ -190,6 +190,20 @@ def test_other_arguments_are_taken_up_only_by_their_key(tmp_path):
     assert run(tmp_path, "--adopt", key, "--report-only", of=edited)[1]["rows"][0]["runs"]
 
 
+@pytest.mark.parametrize(
+    ("name", "datasets", "named"),
+    [("plain", ["mnist"], True), ("renamed", None, True), ("another row", ["mnist"], False)],
+)
+def test_earlier_runs_share_the_name_or_the_data(tmp_path, name, datasets, named):
+    run(tmp_path, of=only())
+    [(file, record)] = records(tmp_path).items()
+    (tmp_path / "records" / file).unlink()
+    settings = record["settings"] | {"lr": 0.5, "datasets": datasets or record["settings"]["datasets"]}
+    store.write_record(tmp_path / "records" / ("0" * 16 + file[16:]), record | {"row": name, "settings": settings})
+    notes = run(tmp_path, "--report-only", of=only())[1]["rows"][0]["notes"]
+    assert ["lr 0.5 in place of 0.05" in note for note in notes] == [True] * named
+
+
 def test_runs_in_another_precision_are_named(tmp_path):
     run(tmp_path, of=only())
     [(name, record)] = records(tmp_path).items()
