@@ -27,7 +27,7 @@ from models import PNN, Discriminant, Separate, Tree, baseline_resnet
 
 adam = partial(Training, batch_size=128, weight_decay=1e-6, optimizer="adam")
 sgd = partial(Training, batch_size=128, momentum=0.9)
-ewc, agem = partial(EWC, strength=1000), partial(AGEM, per_task=250, reference_size=256)  # λ from exp_defaults.py
+ewc, agem = partial(EWC, strength=100), partial(AGEM, per_task=250, reference_size=256)  # λ: docs/protocol.md
 MNIST, CIFAR, TINY = TREE_MNIST, TREE_CIFAR100, TREE_TINY_IMAGENET
 FLAT_MNIST = replace(MNIST, shape=(1, 28, 28), mean=(0.1307,), std=(0.3081,))
 FLAT_CIFAR, FLAT_TINY = replace(CIFAR, shape=(3, 32, 32)), replace(TINY, shape=(3, 32, 32))
