@@ -40,6 +40,7 @@ SECTIONS = [
     ("why", []),
     ("cnn_plus", []),
     ("tree", []),
+    ("tree", ["--set", "strength=1000", "--rows", "EWC, CIFAR-100"]),
     ("multidataset", []),
     ("defaults", []),
     ("tree", OTHER_WEIGHTS),
@@ -56,8 +57,9 @@ INTRODUCTION = """# Results
 COMMANDS = """# Commands
 
 What made each of the [results](results.md), and the rows that have not run. To add yours, run a command and then
-`python publish.py runs`. Times are by the clock, often with other work on the same core. Joint accuracy takes a second
-run, which the commands of Tables 4 and 5 also train; the results have a dash where it has not run.
+`python publish.py runs`. Times are by the clock, often with other work on the same core, and leave out failed runs.
+Joint accuracy takes a second run, which the commands of Tables 4 and 5 also train; the results have a dash where it has
+not run.
 """
 _Section = tuple[Table, list[str], list[Entry]]
 
@@ -195,7 +197,8 @@ def _commands_page(found: list[_Section]) -> str:
         parts.append(f"## {heading(table, given)}")
         if records := records_of(planned):
             machines = report.escape_markdown("; ".join(sorted({record["hardware"] for record in records})))
-            parts.append(f"These runs took {sum(r.get('seconds', 0) for r in records) / 60:.0f} min on {machines}:")
+            minutes = sum(record.get("seconds", 0) for record in records) / 60
+            parts.append(f"These runs took {minutes:.0f} min on {machines}:" if minutes else f"On {machines}:")
             parts.append("\n".join(["```sh", *commands(table, given, _ran(planned)), "```"]))
         if not given and (waiting := [entry.row.name for entry in planned if not entry.every_record]):
             listed = ", ".join(f"`{shlex.quote(name)}`" for name in waiting)

@@ -51,6 +51,21 @@ def test_the_penalty_is_zero_at_the_anchor_and_has_the_gradient_of_the_plain_sum
     )
 
 
+@pytest.mark.parametrize(("summed_fisher", "stable"), [(0.37, True), (0.39, False)])
+def test_sgd_on_the_penalty_is_stable_up_to_a_limit(summed_fisher, stable):
+    """Rate × λ × ΣF must stay below 2 × (1 + momentum), so here ΣF below 3.8 / (0.01 × 1000)."""
+    method = start(partial(methods.EWC, strength=1000), smooth_net, replace(SGD, momentum=0.9))
+    name, weight = next(method.run.net.named_parameters())
+    method.state[name] = torch.full_like(weight, summed_fisher), weight.detach() - 1e-3
+    optimizer, before = method.make_optimizer([weight], 0.01), method.penalty().item()
+    for _ in range(100):
+        optimizer.zero_grad()
+        method.penalty().backward()
+        optimizer.step()
+    growth = method.penalty().item() / before
+    assert growth < 0.01 if stable else growth > 1e20
+
+
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=40), st.integers(1, 50))
 def test_spread_is_as_even_as_the_groups_allow(groups, count):
     chosen = methods.spread(torch.tensor(groups), count, torch.Generator().manual_seed(0)).tolist()
