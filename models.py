@@ -615,8 +615,14 @@ class Block(nn.Module):
         self.load_state_dict(weights | inner | {"conv2.weight": weights["conv2.weight"][:, kept]})
 
     def forward(self, x: Tensor) -> Tensor:
+        scale = stochastic_depth(torch.ones((), dtype=x.dtype, device=x.device), self.drop, "batch", self.training)
+        # A GPU would have to wait for the draw, and BN's averages must see every batch.
+        may_skip = self.training and x.is_cpu and not torch.compiler.is_compiling() and not list(self.buffers())
+        if may_skip and not scale:
+            zero = sum(p[:0].sum() for p in self.parameters())  # gradients of zero, or Adam would leave out the step
+            return F.relu(zero + self.downsample(x))
         residual = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)))))
-        return F.relu(stochastic_depth(residual, self.drop, "batch", self.training) + self.downsample(x))
+        return F.relu(residual * scale + self.downsample(x))
 
 
 class Node(nn.Module):

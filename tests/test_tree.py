@@ -110,6 +110,30 @@ def test_blocks_are_dropped_at_the_stated_rates_and_only_in_training():
     assert tree.eval() and dropped(1) == 0
 
 
+@pytest.mark.parametrize("outputs", [4, 8], ids=["identity", "projection"])
+@pytest.mark.parametrize("norm", [torch.nn.InstanceNorm2d, torch.nn.BatchNorm2d])
+def test_leaving_out_a_dropped_block_changes_no_step(norm, outputs):
+    def plain(block, x):
+        residual = block.bn2(block.conv2(F.relu(block.bn1(block.conv1(x)))))
+        return F.relu(torchvision.ops.stochastic_depth(residual, 0.5, "batch") + block.downsample(x))
+
+    def trained(forward):
+        torch.manual_seed(0)
+        block, calls = models.Block(4, 3, outputs, norm, drop=0.5), []
+        block.conv1.register_forward_hook(lambda *_: calls.append(1))
+        x = torch.randn(2, 4, 4, 4, requires_grad=True)
+        optimizer = torch.optim.Adam([x, *block.parameters()], 0.01, weight_decay=0.01)
+        for _ in range(20):
+            optimizer.zero_grad()
+            forward(block, x).square().mean().backward()
+            optimizer.step()
+        return block.state_dict() | {"x": x}, len(calls)
+
+    (ours, calls), (expected, _) = trained(models.Block.forward), trained(plain)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+    assert calls == 20 if norm is torch.nn.BatchNorm2d else 5 <= calls <= 15
+
+
 def test_the_cache_runs_the_backbone_once_a_flip_and_changes_no_result():
     nets, images = [], []
     for cache in (True, False):
