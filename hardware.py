@@ -5,7 +5,7 @@ import platform
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,11 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from convolution import convolve, overruns, subsample_first, suits
 from errors import InputError
+from instance_norm import only_standardises, standardise
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -39,6 +41,11 @@ class Hardware:
         """On MPS, BN and average pooling have had wrong gradients with channels-last maps."""
         return torch.contiguous_format if self.device.type == "mps" else torch.channels_last
 
+    @property
+    def _bf16_cpu(self) -> bool:
+        """Here PyTorch's own instance norm and fused attention are slower than their plain formulas."""
+        return self.device.type == "cpu" and self.precision == "bf16"
+
     def autocast(self) -> torch.autocast:
         mixed = self.precision != "fp32"
         return torch.autocast(self.device.type, DTYPES[self.precision] if mixed else None, enabled=mixed)
@@ -50,6 +57,9 @@ class Hardware:
         if self.device.type == "cpu":
             for layer in filter(overruns, net.modules()):
                 layer.forward = partial(subsample_first, layer)
+        if self._bf16_cpu:
+            for layer in filter(only_standardises, net.modules()):
+                layer.forward = partial(standardise, layer)
         return net.to(self.device, memory_format=self._layout)  # type: ignore[call-overload]
 
     @contextmanager
@@ -66,7 +76,8 @@ class Hardware:
         for module, forward in faster.items():
             module.forward = forward
         try:
-            yield
+            with sdpa_kernel(SDPBackend.MATH) if self._bf16_cpu else nullcontext():
+                yield
         finally:
             for module in faster:
                 del module.forward

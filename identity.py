@@ -51,6 +51,7 @@ _SHARED = {
     "convolution",
     "errors",
     "hardware",
+    "instance_norm",
     "memory",
     "methods",
     "metrics",
