@@ -1,8 +1,7 @@
 """Convolutions for a CPU, where oneDNN's are slow or unsafe. The results are the same up to rounding.
 
 oneDNN repacks the weights on every call, which is slow for a wide layer on a small map. A channels-last weight
-already is the matrix that one product needs. At batch 8 this gains 17% on CNN x4, 66% on CNN x8 and 113% on the
-paper's tree.
+already is the matrix that one product needs.
 """
 
 from typing import Any

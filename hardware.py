@@ -139,7 +139,7 @@ def _is_stock(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _is_bare_sgd(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether its step is a subtraction and no more. Doing that directly gains 11% on CNN x1 and 8% on MLP-512."""
+    """Whether its step is a subtraction and no more. Small networks gain by doing that directly."""
     if type(optimizer) is not torch.optim.SGD or "step" in vars(optimizer) or not _is_stock(optimizer):
         return False
     return not any(group["momentum"] or group["weight_decay"] or group["maximize"] for group in optimizer.param_groups)
@@ -154,10 +154,7 @@ def _subtract(optimizer: torch.optim.Optimizer) -> None:
 
 @contextmanager
 def in_memory_order(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> Iterator[None]:
-    """Show the optimiser channels-last kernels as contiguous. Its fused CPU step would copy each one's gradient.
-
-    This gains 8% on the paper's tree.
-    """
+    """Show the optimiser channels-last kernels as contiguous. Its fused CPU step would copy each one's gradient."""
     kernels = [p for p in parameters if p.dim() == 4 and p.is_cpu] if _is_stock(optimizer) else []
 
     def permute(*order: int) -> None:
@@ -189,7 +186,7 @@ def _free_cores() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Does nothing, and stays for scripts that call it. Tuning glibc's allocator gains under 5%."""
+    """Does nothing, and stays for scripts that call it. docs/speed.md says when the allocator matters."""
 
 
 def bf16_slowdown() -> str | None:

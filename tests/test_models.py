@@ -13,6 +13,7 @@ from torch import nn
 
 import convolution
 import flags
+import instance_norm
 import models
 import plan
 from hardware import Hardware, in_memory_order
@@ -138,6 +139,65 @@ def test_a_narrow_strided_projection_avoids_onednns_faulty_kernel(channels, size
     found = [ours, *torch.autograd.grad(ours, [x, *placed.parameters()], weights)]
     expected = [theirs, *torch.autograd.grad(theirs, [x, *plain.parameters()], weights.double())]
     torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-3, rtol=1e-4)
+
+
+def bf16_maps(*shape):
+    return (3 * torch.randn(shape) + 2).bfloat16().to(memory_format=torch.channels_last).requires_grad_()
+
+
+@given(st.integers(1, 3), st.integers(1, 20), st.integers(1, 6), st.integers(2, 6), st.sampled_from([1e-5, 0.5]))
+def test_instance_norm_in_bf16_is_the_exact_one_rounded_once(images, channels, height, width, eps):
+    plain, x = nn.InstanceNorm2d(channels, eps), bf16_maps(images, channels, height, width)
+    placed = copy.deepcopy(Hardware(precision="bf16").place(copy.deepcopy(plain)))  # as LwF copies its teacher
+    assert placed.forward.func is instance_norm.standardise
+    exact, weights = x.detach().double().requires_grad_(), torch.randn_like(x)
+    ours, theirs = placed(x).relu_(), plain(exact).relu_()
+    found = [ours, *torch.autograd.grad(ours, x, weights)]
+    expected = [theirs, *torch.autograd.grad(theirs, exact, weights.double())]
+    assert ours.dtype == torch.bfloat16
+    torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-4, rtol=2**-8)
+
+
+def test_instance_norm_in_bf16_serves_second_derivatives_and_torch_func():
+    plain, x, weights = nn.InstanceNorm2d(3), bf16_maps(2, 3, 4, 4), torch.randn(2, 3, 4, 4)
+
+    def derivatives(layer):
+        [first] = torch.autograd.grad((layer(x) * weights).sum(), x, create_graph=True)
+        [second] = torch.autograd.grad(first.float().square().sum(), x)
+        return first, second, torch.func.grad(lambda x: (layer(x) * weights).sum())(x.detach())
+
+    torch.testing.assert_close(derivatives(Hardware(precision="bf16").place(copy.deepcopy(plain))), derivatives(plain))
+
+
+@pytest.mark.parametrize(
+    ("precision", "options"), [("fp32", {}), ("bf16", {"affine": True}), ("bf16", {"track_running_stats": True})]
+)
+def test_any_other_instance_norm_stays_pytorchs(precision, options):
+    assert "forward" not in vars(Hardware(precision=precision).place(nn.InstanceNorm2d(3, **options)))
+
+
+def test_instance_norm_in_bf16_refuses_one_pixel_and_leaves_fp32_input_alone():
+    placed, x = Hardware(precision="bf16").place(nn.InstanceNorm2d(3)), torch.randn(2, 3, 4, 4)
+    assert torch.equal(placed(x), F.instance_norm(x.clone()))
+    with pytest.raises(ValueError, match="more than 1 spatial element"):
+        placed(bf16_maps(2, 3, 1, 1))
+
+
+def test_plain_attention_in_bf16_is_as_near_fp32_as_the_fused_one():
+    net, x, weights = models.vit((3, 8, 8), [5], 16, 32, depth=2), torch.randn(4, 3, 8, 8), torch.randn(4, 5)
+    hardware = Hardware(precision="bf16")
+
+    def gradient(bf16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            total = (net(x, 0) * weights).sum()
+        return torch.cat([part.flatten() for part in torch.autograd.grad(total, [*net.parameters()])])
+
+    with hardware.tuned([net.body]):
+        assert not torch.backends.cuda.flash_sdp_enabled()  # the CPU's switch too
+        plain = gradient(True)
+    assert torch.backends.cuda.flash_sdp_enabled()
+    fused, exact = gradient(True), gradient(False)
+    assert (plain - exact).norm() < 1.5 * (fused - exact).norm() < 0.1 * exact.norm()
 
 
 def test_tuning_takes_the_wide_layers_and_leaves_the_model_plain():
