@@ -96,25 +96,28 @@ def seed_by_seed(summary: Summary) -> list[str]:
     return [report.escape_markdown(" ".join(["Average accuracy, seed by seed.", *each]))] if each else []
 
 
-def launch(table: Table, given: Sequence[str], precision: str = "fp32") -> str:
+def launch(table: Table, given: Sequence[str], precision: str = "fp32", compiler: str = "") -> str:
     mixed = [] if precision == "fp32" else ["--mixed_precision", precision]
-    return shlex.join(["accelerate", "launch", *mixed, Path(table.script).name, *given])
+    compiled = ["--dynamo_backend", compiler] if compiler else []
+    return shlex.join(["accelerate", "launch", *mixed, *compiled, Path(table.script).name, *given])
 
 
 def commands(table: Table, given: list[str], ran: list[Entry]) -> list[str]:
-    """What trains these very runs: a command for each precision, thread count and set of seeds."""
-    rows: dict[tuple[str, int, tuple[str, ...]], list[str]] = {}
+    """What trains these very runs: a command for each precision, compiler, thread count and set of seeds."""
+    rows: dict[tuple[str, str, int, tuple[str, ...]], list[str]] = {}
     for entry in ran:
-        for how in sorted({(r["precision"], r["threads"]) for r in entry.every_record}):
-            seeds = sorted({r["seed"] for r in entry.every_record if (r["precision"], r["threads"]) == how})
+        runs = [((r["precision"], r["compiler"] or "", r["threads"]), r["seed"]) for r in entry.every_record]
+        for how in sorted({how for how, _ in runs}):
+            seeds = sorted({seed for its, seed in runs if its == how})
             rows.setdefault((*how, tuple(map(str, seeds))), []).append(entry.row.name)
     return [
         launch(
             table,
             [*flags._without(given, ["--rows"]), "--threads", str(threads), "--seeds", *seeds, "--rows", *names],
             precision,
+            compiler,
         )
-        for (precision, threads, seeds), names in rows.items()
+        for (precision, compiler, threads, seeds), names in rows.items()
     ]
 
 

@@ -23,7 +23,8 @@ def test_the_pages_commands_name_its_records_and_no_others():
     page, named = (ROOT / "docs/commands.md").read_text(encoding="utf-8"), set()
     assert page == publish._commands_page(publish._shown()), "run python publish.py"
     records = {path.stem.rpartition("-")[0]: store.read_record(path) for path in (ROOT / "docs/records").iterdir()}
-    for precision, script, words in re.findall(r"^accelerate launch (?:\S+ (\w+) )?(exp_\w+)\.py (.*)", page, re.M):
+    command = r"^accelerate launch (?:--mixed_precision (\w+) )?(?:--dynamo_backend \w+ )?(exp_\w+)\.py (.*)"
+    for precision, script, words in re.findall(command, page, re.M):
         table = importlib.import_module(script).TABLE
         given = flags.parse(table, shlex.split(words))
         for entry in plan.entries(table, given):
@@ -33,6 +34,15 @@ def test_the_pages_commands_name_its_records_and_no_others():
                 named |= names & records.keys()
     joint = {name for name, record in records.items() if len(record.get("accuracy", [])) == 1}
     assert named == records.keys() - joint
+
+
+def test_a_compiled_run_gets_a_command_of_its_own():
+    records = [{"precision": "bf16", "compiler": c, "threads": 1, "seed": s} for s, c in enumerate([None, "inductor"])]
+    entry = SimpleNamespace(every_record=records, row=SimpleNamespace(name="ViT"))
+    assert publish.commands(SimpleNamespace(script="exp_x.py"), [], [entry]) == [
+        "accelerate launch --mixed_precision bf16 exp_x.py --threads 1 --seeds 0 --rows ViT",
+        "accelerate launch --mixed_precision bf16 --dynamo_backend inductor exp_x.py --threads 1 --seeds 1 --rows ViT",
+    ]
 
 
 def test_a_section_with_flags_keeps_an_unchanged_row_only_to_compare_it_with_one_that_has_run(tmp_path):
