@@ -32,7 +32,7 @@ WITHOUT: dict[str, tuple[list[str], Any]] = {
     BF16: ([LWF, VIT], lambda: patch.object(hardware.Hardware, "_bf16_cpu", False)),
 }
 IMAGES = {"CNN x1": 40, "MLP-512": 40, TREE: 24, TREE_128: 256, LWF: 128, VIT: 64}  # a class, or else 12
-REPEATS = 5
+REPEATS = 3
 
 
 def step_seconds(name: str, precision: str) -> float:
