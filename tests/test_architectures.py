@@ -198,21 +198,23 @@ def test_the_vit():
     torch.testing.assert_close(net.body(x), dense(norm(tokens)[:, 0]).tanh())
 
 
-def plain_backbone(x, strides=(1, 1, 2, 1, 2)):
-    kernels = (weight.double() for weight in pretrained().values() if weight.dim() == 4)
+def plain_backbone(x, weights, strides=(1, 1, 2, 1, 2)):
+    kernels = (weight.double() for weight in weights if weight.dim() == 4)
     stem = standardised(F.conv2d(x.double(), next(kernels), stride=2, padding=3)).relu()
     return plain_blocks(F.max_pool2d(stem, 3, stride=2, padding=1), kernels, strides)
 
 
 def test_the_second_papers_baseline():
     net, x = models.baseline_resnet((3, 64, 64), [5], pretrained()).double(), torch.rand(2, 3, 64, 64)
-    torch.testing.assert_close(net.body(x.double()), plain_backbone(x, (1, 1, 2, 1, 2, 1, 2, 1)).mean((2, 3)))
+    maps = plain_backbone(x, pretrained().values(), (1, 1, 2, 1, 2, 1, 2, 1))
+    torch.testing.assert_close(net.body(x.double()), maps.mean((2, 3)))
 
 
-def test_the_papers_tree_learns_a_root_and_a_child_as_by_hand():
+@pytest.mark.parametrize("name", ["tree, CIFAR-100", "tree no pretraining, CIFAR-100"])
+def test_the_papers_tree_learns_a_root_and_a_child_as_by_hand(name):
     """At its row's settings, but narrow, in double precision, with no block dropped and a task in one batch."""
-    [row] = [row for row in exp_tree.ROWS if row.name == "tree, CIFAR-100"]
-    nodes = []
+    [row] = [row for row in exp_tree.ROWS if row.name == name]
+    backbone, nodes = [], []
 
     class Exact(row.model):
         def new_node(self, classes, parent):
@@ -221,8 +223,10 @@ def test_the_papers_tree_learns_a_root_and_a_child_as_by_hand():
             return node
 
     def model(shape, heads):
-        tree = Exact(shape, heads, pretrained(), inner=(4, 4, 4), drop=0)
+        tree = Exact(shape, heads, pretrained() if row.weights else None, inner=(4, 4, 4), drop=0)
         tree.backbone.double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+        start_from = pretrained().values() if row.weights else tree.backbone.parameters()
+        backbone[:] = [weight.detach().double().clone().requires_grad_() for weight in start_from if weight.dim() == 4]
         return tree
 
     training = replace(row.training, batch_size=18, epochs=3)
@@ -232,15 +236,16 @@ def test_the_papers_tree_learns_a_root_and_a_child_as_by_hand():
     matrix, run = train(method)["accuracy"], method.run
 
     def logits(split, t):
-        maps = plain_backbone(run.feed.prepare(split.images[split.index]))
+        maps = plain_backbone(run.feed.prepare(split.images[split.index]), backbone)
         maps = plain_blocks(maps, iter(nodes[0]), [1] * t)  # the child reads the root's first block
         return F.linear(plain_blocks(maps, iter(nodes[t]), (1, 2, 1)).mean((2, 3)), *nodes[t][-2:])
 
     for t, task in enumerate(run.tasks):
-        moments = [[0, 0] for _ in nodes[t]]
+        learning = nodes[t] if row.weights or t else backbone + nodes[t]
+        moments = [[0, 0] for _ in learning]
         for step in (1, 2, 3):
-            gradients = torch.autograd.grad(F.cross_entropy(logits(task.train, t), task.train.labels), nodes[t])
-            for weight, moment, gradient in zip(nodes[t], moments, gradients, strict=True):
+            gradients = torch.autograd.grad(F.cross_entropy(logits(task.train, t), task.train.labels), learning)
+            for weight, moment, gradient in zip(learning, moments, gradients, strict=True):
                 gradient = gradient + 1e-6 * weight.data
                 moment[:] = 0.9 * moment[0] + 0.1 * gradient, 0.999 * moment[1] + 0.001 * gradient**2
                 mean, square = moment[0] / (1 - 0.9**step), moment[1] / (1 - 0.999**step)
@@ -248,6 +253,8 @@ def test_the_papers_tree_learns_a_root_and_a_child_as_by_hand():
     right = [(logits(task.test, t).argmax(1) == task.test.labels).sum().item() for t, task in enumerate(run.tasks)]
     assert matrix == [[10 * right[0]], [10 * right[0], 10 * right[1]]]
     torch.testing.assert_close([list(node.parameters()) for node in run.net.nodes], nodes, atol=1e-9, rtol=0)
+    ours = list(run.net.backbone.parameters())
+    torch.testing.assert_close(ours, backbone[: len(ours)], atol=1e-9, rtol=0)
 
 
 @pytest.mark.parametrize("mirror", [False, True])
