@@ -87,7 +87,7 @@ def _style(number: int) -> dict[str, Any]:
 def _legend(axes: Axes, lines: Sequence[Any], names: Sequence[str]) -> None:
     """Beside the axes. The space keeps a name that starts with an underscore."""
     names = [textwrap.fill(f" {name}", 44, subsequent_indent=" ", break_on_hyphens=False) for name in names]
-    axes.legend(lines, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize=7.5)
+    axes.legend(lines, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize=7.5, handlelength=4)  # to show dashes
 
 
 def against_parameters(summary: Summary) -> dict[str, Figure]:
