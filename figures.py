@@ -281,10 +281,9 @@ def describe_node(nodes: Rows, node: int) -> str:
 
 def tree_text(nodes: Rows) -> str:
     lines = ["  " * depth + describe_node(nodes, node) for node, depth in walk(nodes)]
-    lines += ["", "The entropy ratio of each earlier head, from task 1 on, on the images of"]
-    lines += [
-        f"task {t + 1}: " + " ".join(f"{r:.3f}" for r in node["entropy_ratios"]) for t, node in enumerate(nodes) if t
-    ]
+    if scored := {t: node["entropy_ratios"] for t, node in enumerate(nodes, 1) if node["entropy_ratios"]}:
+        lines += ["", "The entropy ratio of each earlier head, from task 1 on, on the images of"]
+        lines += [f"task {t}: " + " ".join(f"{r:.3f}" for r in ratios) for t, ratios in scored.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -303,9 +302,8 @@ def grown_trees(summary: Summary) -> dict[str, Figure | str]:
             axes.plot(x, y, "s" if node < 0 else "o", color=COLOURS[node < 0])
             axes.annotate(describe_node(nodes, node), (x, y), (7, 0), textcoords="offset points", va="center")
         axes.set(xlim=(-0.5, 1.3 * max(x for x, _ in place.values()) + 4), ylim=(len(place) - 0.5, -0.7))
-        axes.set_title(
-            f"{row['name']}, seed {row['runs'][0]['seed']}\nIn brackets: the parent's entropy ratio", fontsize=9
-        )
+        key = "\nIn brackets: the parent's entropy ratio" if any(node["entropy_ratios"] for node in nodes) else ""
+        axes.set_title(f"{row['name']}, seed {row['runs'][0]['seed']}{key}", fontsize=9)
         axes.set_axis_off()
         name = "fig2-" + _file_part(row["name"], [other["name"] for other in summary["rows"]])
         figures |= {name: figure, f"{name}.txt": f"{row['name']}\n{'; '.join(row['departures'])}\n{tree_text(nodes)}"}
@@ -329,12 +327,13 @@ def write(
             if isinstance(figure, str):
                 store.write(out / stem, figure.encode(errors="replace"), durable=False)
                 continue
+            figure.set_dpi(160)  # before it is measured, since the width of text depends on it
             figure.draw_without_rendering()  # laid out once for all formats, with room for whatever sticks out
             figure.set_layout_engine(None)
             box = figure.get_tightbbox().padded(0.08)
             for suffix in formats:
                 content = io.BytesIO()
-                figure.savefig(content, format=suffix, dpi=160, bbox_inches=box)
+                figure.savefig(content, format=suffix, dpi=figure.dpi, bbox_inches=box)
                 store.write(out / f"{stem}.{suffix}", content.getvalue(), durable=False)
             names.append(f"{stem}.{formats[0]}")
     return names

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from helpers import ROWS, records, run, shades, table
+from PIL import Image
 
 import figures
 import report
@@ -131,6 +132,19 @@ def test_names_stay_text(tmp_path):
     )
     legend = figures.over_tasks(summary)["tasks"].axes[0].get_legend()
     assert [text.get_text().strip() for text in legend.get_texts()] == [name, "_hidden"]
+
+
+@pytest.mark.parametrize("name", ["tree sequential no pretraining, CIFAR-100", "i" * 43, "a" * 43, "r" * 43])
+def test_a_long_name_in_a_legend_is_not_cut_off(tmp_path, name):
+    run(tmp_path, of=table([replace(ROWS[0], name=name)], figures=[figures.over_tasks]))
+    assert np.asarray(Image.open(tmp_path / "tiny-tasks.png"))[:, -8:].min() == 255
+
+
+def test_a_tree_that_was_not_grown_by_entropy_promises_no_ratios():
+    nodes = [{"parent": -1, "entropy_ratios": []}, {"parent": 0, "entropy_ratios": []}]
+    row = {"name": "chain", "departures": [], "notes": [], "runs": [{"seed": 0, "tree": nodes}]}
+    assert figures.grown_trees({"rows": [row]})["fig2-chain"].axes[0].get_title() == "chain, seed 0"
+    assert figures.tree_text(nodes) == "backbone\n  task 1\n    task 2\n"
 
 
 def test_bn_drift_and_density_worked_by_hand():
