@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from batches import Batch, Examples, _marked, _steps
 from common import Method, Run, _testing
@@ -229,42 +230,90 @@ def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor
     return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
 
 
+def _shares_body(net: nn.Module) -> bool:
+    """Whether one pass through `net.body` serves every head."""
+    return type(net).forward is Net.forward and not (net._forward_hooks or net._forward_pre_hooks)
+
+
 @dataclass
 class LwF(Method):
-    """Learning without forgetting: on the new images, every old head must answer as it did before this task."""
+    """Learning without forgetting: on the new images, every old head must answer as it did before this task.
+
+    Where a task's images come back unchanged, the teacher sees each image and flip once, not once an epoch.
+    """
 
     strength: float = 1.0
     temperature: float = 1.0
     teacher: nn.Module | None = field(default=None, init=False)
+    _answers: Tensor | None = field(default=None, init=False)  # the teacher's, by flip and image
+    _looked_up: tuple[Tensor, Tensor] | None = field(default=None, init=False)  # a batch's images, and their answers
+    _caches = ("_answers", "_looked_up")
 
     def end(self) -> None:
         super().end()
         self.teacher = copy.deepcopy(self.run.net).eval().requires_grad_(False)
+        self._answers = self._looked_up = None
+
+    def _known(self) -> dict[int, int]:
+        """Each old head, and how many of its outputs have been taught."""
+        return {old.head: old.offset + old.classes for old in self.run.tasks[: self.run.t]}
+
+    def _ask(self, x: Tensor) -> Tensor:
+        """The teacher's logits for all that is known, head after head."""
+        teacher: Any = self.teacher
+        features = teacher.body(x) if _shares_body(teacher) else None
+        logits = [teacher(x, head) if features is None else teacher.heads[head](features) for head in self._known()]
+        return torch.cat([each[:, :classes] for each, classes in zip(logits, self._known().values(), strict=True)], 1)
+
+    def _worth_keeping(self, examples: Examples) -> bool:
+        run, feed = self.run, self.run.feed
+        if self.teacher is None or type(self) is not LwF:  # a subclass may change the teacher or the batches
+            return False
+        by_batch = any(isinstance(m, _BatchNorm) and m.running_mean is None for m in self.teacher.modules())
+        varies = by_batch or feed.crop_padding or feed.augment or not isinstance(examples.images, Tensor)
+        return not varies and run.training.epochs > 2 * run.hardware.processes
 
     def examples(self) -> Examples:
-        if self.teacher is None and self.state.keys() == self.run.net.state_dict().keys():  # a checkpoint of format 1
-            self.teacher = copy.deepcopy(self.run.net).eval().requires_grad_(False)
+        run = self.run
+        if self.teacher is None and self.state.keys() == run.net.state_dict().keys():  # a checkpoint of format 1
+            self.teacher = copy.deepcopy(run.net).eval().requires_grad_(False)
             self.teacher.load_state_dict(self.state, assign=True)
-        return super().examples()
+        examples = super().examples()
+        if self._worth_keeping(examples):
+            passes = [run.feed.in_order(examples, mirror=mirror) for mirror in (False, True)[: 1 + run.task.flip]]
+            with run.hardware.autocast():
+                self._answers = torch.stack([torch.cat([self._ask(batch.x) for batch in each]) for each in passes])
+        return examples
+
+    def batches(self, examples: Examples) -> Iterator[Batch]:
+        run, answers = self.run, self._answers
+        if answers is None:
+            yield from super().batches(examples)
+            return
+        groups, mirrored = run.feed.shuffle(examples, run.training.batch_size)
+        seed = int(torch.randint(2**31, (), generator=run.feed.rng))
+        for group, batch in zip(groups, run.feed.load(examples, groups, mirrored, seed), strict=True):
+            index = run.hardware.shard(group)
+            self._looked_up = batch.x, answers[0 if mirrored is None else mirrored[index].long(), index]
+            yield batch
 
     def loss(self, batch: Batch) -> Tensor:
         if self.teacher is None:
             return super().loss(batch)
-        net, known = self.run.net, {old.head: old.offset + old.classes for old in self.run.tasks[: self.run.t]}
-        teacher: Any = self.teacher
-        if type(net).forward is Net.forward and not (net._forward_hooks or net._forward_pre_hooks):
-            features: list[Tensor] = []  # one pass through the body serves every head
+        net, known = self.run.net, self._known()
+        if _shares_body(net):
+            features: list[Tensor] = []
             with net.body.register_forward_hook(lambda _, inputs, output: features.append(output)):
                 loss = super().loss(batch)
-            before = teacher.body(batch.x)
-            pairs = [(net.heads[head](features[0]), teacher.heads[head](before)) for head in known]
+            logits = [net.heads[head](features[0]) for head in known]
         else:  # a pass for each head, on copies of BN's statistics so that they see the batch once
-            loss, pairs = super().loss(batch), []
+            loss, logits = super().loss(batch), []
             for head in known:
                 buffers = {name: buffer.clone() for name, buffer in net.named_buffers()}
-                pairs.append((torch.func.functional_call(net, buffers, (batch.x, head)), teacher(batch.x, head)))
-        for (now, then), classes in zip(pairs, known.values(), strict=True):
-            loss = loss + self.strength * distillation(now[:, :classes], then[:, :classes], self.temperature)
+                logits.append(torch.func.functional_call(net, buffers, (batch.x, head)))
+        before = self._looked_up[1] if self._looked_up and self._looked_up[0] is batch.x else self._ask(batch.x)
+        for now, then in zip(logits, before.split(list(known.values()), 1), strict=True):
+            loss = loss + self.strength * distillation(now[:, : then.shape[1]], then, self.temperature)
         return loss
 
 

@@ -95,6 +95,7 @@ EVERY_METHOD = {
     "replay": {"method": partial(methods.Replay, budget=7), "flip": True},
     "A-GEM": {"method": partial(methods.AGEM, per_task=4)},
     "LwF": {"method": methods.LwF},
+    "LwF, answers kept": {"method": methods.LwF, "training": replace(SGD, epochs=3), "flip": True},
     "PNN": {"method": methods.Grow, "model": partial(models.PNN, width=8)},
     "tree": TREE | {"model": small_tree},
     "tree, no pretraining": TREE | {"model": partial(small_tree, pretrained=None), "tasks": 2},
@@ -113,7 +114,9 @@ def test_a_run_resumed_from_any_checkpoint_equals_an_unbroken_one(name, tmp_path
         store.save_checkpoint(folders[-1], state)
 
     log = train(unbroken, save=save)
-    assert len(folders) == 2 * len(log["accuracy"]) - 1  # within every task, and after each but the last
+    assert (
+        len(folders) == unbroken.run.training.epochs * len(log["accuracy"]) - 1
+    )  # within every task, and after each but the last
     for folder in folders:
         resumed = start(**EVERY_METHOD[name])
         assert train(resumed, store.load_checkpoint(folder, torch.device("cpu"))) == log

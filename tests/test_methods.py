@@ -196,6 +196,39 @@ def test_lwf_distils_every_old_head_into_the_body():
     assert ours.norm() > 0.01
 
 
+def three_epochs_of_lwf(kind=methods.LwF, model=smooth_net, **options):
+    """The method after its three tasks, and how many images its teacher saw."""
+    method, seen = start(partial(kind, strength=2), model, replace(SGD, epochs=3), **options), []
+    ask = method._ask
+    method._ask = lambda x: seen.append(len(x)) or ask(x)
+    train(method)
+    return method, sum(seen)
+
+
+class AskingEveryStep(methods.LwF):
+    pass
+
+
+@pytest.mark.parametrize("flip", [False, True])
+@pytest.mark.parametrize("scenario", ["task", "domain", "class"])
+def test_lwf_trains_alike_when_its_teacher_sees_each_image_and_flip_once(scenario, flip):
+    kept, once = three_epochs_of_lwf(scenario=scenario, flip=flip)
+    asked, always = three_epochs_of_lwf(AskingEveryStep, scenario=scenario, flip=flip)
+    assert (once, always) == (2 * 18 * (1 + flip), 2 * 18 * 3)  # two tasks with a teacher, of 18 images each
+    torch.testing.assert_close(kept.run.net.state_dict(), asked.run.net.state_dict())
+
+
+def normed_by_batch(shape, heads):
+    return models.Net(
+        torch.nn.Sequential(torch.nn.BatchNorm2d(3, track_running_stats=False), torch.nn.Flatten()), shape, heads
+    )
+
+
+@pytest.mark.parametrize("options", [{"crop_padding": 2}, {"augment": torch.bitwise_not}, {"model": normed_by_batch}])
+def test_lwf_asks_its_teacher_at_every_step_where_the_answers_vary(options):
+    assert three_epochs_of_lwf(**options)[1] == 2 * 18 * 3
+
+
 def test_pnn_keeps_old_columns_and_trains_its_adapters():
     born, learned = [], []
 
