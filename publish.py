@@ -41,6 +41,7 @@ SECTIONS = [
     ("cnn_plus", []),
     ("tree", []),
     ("tree", ["--set", "strength=1000", "--rows", "EWC, CIFAR-100"]),
+    ("tree", ["--tasks", "5", "--set", "strength=0", "--rows", "LwF, CIFAR-100"]),
     ("multidataset", []),
     ("defaults", []),
     ("tree", OTHER_WEIGHTS),
