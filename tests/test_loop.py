@@ -114,9 +114,7 @@ def test_a_run_resumed_from_any_checkpoint_equals_an_unbroken_one(name, tmp_path
         store.save_checkpoint(folders[-1], state)
 
     log = train(unbroken, save=save)
-    assert (
-        len(folders) == unbroken.run.training.epochs * len(log["accuracy"]) - 1
-    )  # within every task, and after each but the last
+    assert len(folders) == unbroken.run.training.epochs * len(log["accuracy"]) - 1  # after every epoch but the last
     for folder in folders:
         resumed = start(**EVERY_METHOD[name])
         assert train(resumed, store.load_checkpoint(folder, torch.device("cpu"))) == log
