@@ -228,10 +228,13 @@ class Feeder:
         mirrored = examples.flips & (torch.rand(len(examples.flips), generator=self.rng) < 0.5)
         return groups, mirrored.to(self.hardware.device)
 
+    def _epoch(self, examples: Examples, size: int) -> tuple[list[Tensor], Tensor | None, int]:
+        """The random choices that `load` needs for one training epoch."""
+        return *self.shuffle(examples, size), int(torch.randint(2**31, (), generator=self.rng))
+
     def batches(self, examples: Examples, size: int) -> Iterator[Batch]:
         """This process's part of each batch of one training epoch."""
-        groups, mirrored = self.shuffle(examples, size)
-        return self.load(examples, groups, mirrored, seed=int(torch.randint(2**31, (), generator=self.rng)))
+        return self.load(examples, *self._epoch(examples, size))
 
     def in_order(self, examples: Examples, shard: bool = False, mirror: bool = False) -> Iterator[Batch]:
         """Every image once and without augmentation, in batches of a size that suits inference."""

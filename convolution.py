@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 MIN_WEIGHTS = 2**18  # a smaller layer is repacked faster than Python gets through the steps below
 MAX_POSITIONS = 512  # output positions in a batch, above which repacking pays for itself
+MIN_IMAGES = 64  # in a batch, from which `dense` saves more than it spends on its matrix
 VECTOR = 16  # floats in the widest register
 
 
@@ -47,6 +48,16 @@ class Product(torch.autograd.Function):
         return of_padded[:, 1:-1, 1:-1].permute(0, 3, 1, 2), of_weight, of_bias, None
 
 
+def dense(layer: Any, x: Tensor) -> Tensor:
+    """A 3×3 convolution with padding 1 of a 2×2 map, as a linear layer. Five of a kernel's nine taps meet padding."""
+    pixels = [(0, 0), (0, 1), (1, 0), (1, 1)]
+    taps = torch.tensor([3 * (1 + i - a) + 1 + j - b for a, b in pixels for i, j in pixels])  # from (i, j) to (a, b)
+    matrix = layer.weight.permute(0, 2, 3, 1).flatten(1, 2).index_select(1, taps).view(-1, 4 * layer.in_channels)
+    bias = None if layer.bias is None else layer.bias.repeat_interleave(4)
+    y = F.linear(x.permute(0, 2, 3, 1).flatten(1), matrix, bias)
+    return y.unflatten(1, (-1, 2, 2)).contiguous(memory_format=torch.channels_last)
+
+
 def suits(layer: nn.Module) -> bool:
     if type(layer) is not nn.Conv2d or layer.weight.numel() < MIN_WEIGHTS or layer.stride not in ((1, 1), (2, 2)):
         return False
@@ -57,8 +68,12 @@ def suits(layer: nn.Module) -> bool:
 def convolve(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)` for a layer that `suits`."""
     stride = layer.stride[0]
-    if x.numel() // layer.in_channels > MAX_POSITIONS * stride**2 or torch._C._are_functorch_transforms_active():
+    tiny = x.shape[2:] == (2 * stride, 2 * stride)  # oneDNN is slow for a 2×2 output at any batch size
+    many = x.numel() // layer.in_channels > MAX_POSITIONS * stride**2
+    if (many and not tiny) or torch._C._are_functorch_transforms_active():
         return nn.Conv2d.forward(layer, x)
+    if tiny and stride == 1 and len(x) >= MIN_IMAGES:
+        return dense(layer, x)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     bias = None if layer.bias is None else layer.bias.to(dtype)
     return Product.apply(x.to(dtype), layer.weight.to(dtype), bias, stride)

@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from convolution import convolve, overruns, subsample_first, suits
 from errors import InputError
-from instance_norm import only_standardises, standardise
+from instance_norm import is_instance_norm, standardise
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -43,7 +43,7 @@ class Hardware:
 
     @property
     def _bf16_cpu(self) -> bool:
-        """Here PyTorch's own instance norm and fused attention are slower than their plain formulas."""
+        """Here PyTorch's fused attention is slower than its plain formula."""
         return self.device.type == "cpu" and self.precision == "bf16"
 
     def autocast(self) -> torch.autocast:
@@ -57,8 +57,7 @@ class Hardware:
         if self.device.type == "cpu":
             for layer in filter(overruns, net.modules()):
                 layer.forward = partial(subsample_first, layer)
-        if self._bf16_cpu:
-            for layer in filter(only_standardises, net.modules()):
+            for layer in filter(is_instance_norm, net.modules()):
                 layer.forward = partial(standardise, layer)
         return net.to(self.device, memory_format=self._layout)  # type: ignore[call-overload]
 

@@ -235,6 +235,11 @@ def _shares_body(net: nn.Module) -> bool:
     return type(net).forward is Net.forward and not (net._forward_hooks or net._forward_pre_hooks)
 
 
+def _look_up(by_flip: Tensor, mirrored: Tensor | None, index: Tensor) -> Tensor:
+    """These images' rows in a cache that holds the plain images and then, if the task has them, the mirrored ones."""
+    return by_flip[0 if mirrored is None else mirrored[index].long(), index]
+
+
 @dataclass
 class LwF(Method):
     """Learning without forgetting: on the new images, every old head must answer as it did before this task.
@@ -261,9 +266,9 @@ class LwF(Method):
     def _ask(self, x: Tensor) -> Tensor:
         """The teacher's logits for all that is known, head after head."""
         teacher: Any = self.teacher
-        features = teacher.body(x) if _shares_body(teacher) else None
-        logits = [teacher(x, head) if features is None else teacher.heads[head](features) for head in self._known()]
-        return torch.cat([each[:, :classes] for each, classes in zip(logits, self._known().values(), strict=True)], 1)
+        features, known = teacher.body(x) if _shares_body(teacher) else None, self._known()
+        logits = [teacher(x, head) if features is None else teacher.heads[head](features) for head in known]
+        return torch.cat([each[:, :classes] for each, classes in zip(logits, known.values(), strict=True)], 1)
 
     def _worth_keeping(self, examples: Examples) -> bool:
         run, feed = self.run, self.run.feed
@@ -290,11 +295,9 @@ class LwF(Method):
         if answers is None:
             yield from super().batches(examples)
             return
-        groups, mirrored = run.feed.shuffle(examples, run.training.batch_size)
-        seed = int(torch.randint(2**31, (), generator=run.feed.rng))
+        groups, mirrored, seed = run.feed._epoch(examples, run.training.batch_size)
         for group, batch in zip(groups, run.feed.load(examples, groups, mirrored, seed), strict=True):
-            index = run.hardware.shard(group)
-            self._looked_up = batch.x, answers[0 if mirrored is None else mirrored[index].long(), index]
+            self._looked_up = batch.x, _look_up(answers, mirrored, run.hardware.shard(group))
             yield batch
 
     def loss(self, batch: Batch) -> Tensor:
@@ -458,7 +461,7 @@ class GrowTree(FitDiscriminant):
         groups, mirrored = self.run.feed.shuffle(examples, self.run.training.batch_size)
         for group in groups:
             index = self.run.hardware.shard(group)
-            x = self.inputs[0 if mirrored is None else mirrored[index].long(), index].permute(0, 3, 1, 2)
+            x = _look_up(self.inputs, mirrored, index).permute(0, 3, 1, 2)
             yield Batch(x, examples.labels[index], examples.heads, len(group))
 
     def loss(self, batch: Batch) -> Tensor:

@@ -84,6 +84,11 @@ def kinds_of_row() -> list[str]:
     return sorted({name for _, name in found.values()})
 
 
+def in_fp64(net: models.Net) -> models.Net:
+    net.double().body.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+    return net
+
+
 def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> list[list[float]]:
     """A sample of the weights at their start and at the end. A low rate keeps rounding from being magnified."""
     small = replace(row.benchmark, classes_per_task=2, tasks=3, holdout=False, train_per_class=2, test_per_class=1)
@@ -92,8 +97,12 @@ def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> li
     given = {"pretrained": pretrained} if row.weights else {}
     small = replace(small, shape=(small.shape[0], side, side))
     run = common.make_run(lambda *a: row.model(*a, **given), small, training, [data], 0, common.Hardware())
-    if training.optimizer != "sgd" and isinstance(run.net, models.Net):  # Adam makes whole steps of rounding errors
-        run.net.double().body.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+    # Adam makes whole steps of rounding errors, and instance norm magnifies them on the small maps of a ResNet.
+    if isinstance(run.net, models.Net) and (training.optimizer != "sgd" or row.weights):
+        in_fp64(run.net)
+    elif isinstance(run.net, models.Separate):
+        new_node: Any = run.net.new_node
+        vars(run.net)["new_node"] = lambda *a: in_fp64(new_node(*a))
     samples: list[dict[str, torch.Tensor]] = []
 
     def sample(_: object = None) -> None:

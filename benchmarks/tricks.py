@@ -1,9 +1,11 @@
 """What each of the CPU's tricks gains alone: a step without it against a step with it, in turns and on one thread.
 
-python -m benchmarks.tricks
+python -m benchmarks.tricks [TRICK ...]
 """
 
+import math
 import statistics
+import sys
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,6 +16,7 @@ from unittest.mock import patch
 import torch
 
 import common
+import convolution
 import exp_table1
 import exp_table10
 import exp_tree
@@ -26,10 +29,12 @@ TREE, TREE_128, LWF, VIT = "tree, CIFAR-100", "tree base, CIFAR-100", "LwF, CIFA
 BF16 = "plain formulas in bf16"
 WITHOUT: dict[str, tuple[list[str], Any]] = {
     "the product": (["CNN x4", "CNN x8", TREE], lambda: patch.object(hardware, "suits", lambda _: False)),
+    "2×2 maps": ([LWF, TREE_128], lambda: patch.object(convolution, "MIN_IMAGES", math.inf)),
+    "instance norm": ([LWF, TREE, TREE_128], lambda: patch.object(hardware, "is_instance_norm", lambda _: False)),
     "memory order": (["ResNet-18", TREE], lambda: patch.object(common, "in_memory_order", lambda *_: nullcontext())),
     "bare SGD": (["CNN x1", "CNN x4", "MLP-512"], lambda: patch.object(common, "_is_bare_sgd", lambda _: False)),
     "skipped blocks": ([TREE, TREE_128], lambda: patch.object(models.Block, "buffers", lambda _: [None])),  # as with BN
-    BF16: ([LWF, VIT], lambda: patch.object(hardware.Hardware, "_bf16_cpu", False)),
+    BF16: ([LWF, VIT], lambda: patch.multiple(hardware, is_instance_norm=lambda _: False, sdpa_kernel=nullcontext)),
 }
 IMAGES = {"CNN x1": 40, "MLP-512": 40, TREE: 24, TREE_128: 256, LWF: 128, VIT: 64}  # a class, or else 12
 REPEATS = 3
@@ -49,7 +54,8 @@ def step_seconds(name: str, precision: str) -> float:
 def main() -> None:
     torch.set_num_threads(1)
     print(f"{hardware.Hardware().name()}, torch {torch.__version__}; the median gain of {REPEATS} turns")
-    for trick, (names, without) in WITHOUT.items():
+    for trick in sys.argv[1:] or WITHOUT:
+        names, without = WITHOUT[trick]
         if trick == BF16 and hardware.bf16_slowdown():
             continue
         for name in names:

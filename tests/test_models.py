@@ -10,6 +10,7 @@ from helpers import ROOT, same
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import convolution
 import flags
@@ -117,6 +118,30 @@ def test_the_matrix_product_has_the_convolutions_second_derivatives(size, stride
     torch.testing.assert_close(of_a_gradient_penalty(convolution.convolve(layer, x)), of_a_gradient_penalty(layer(x)))
 
 
+@given(st.sampled_from([63, 64, 129, 600]), st.sampled_from([(2, 1), (4, 2), (2, 2), (3, 1)]), st.booleans())
+def test_a_large_batch_of_tiny_maps_has_the_convolutions_values_and_derivatives(images, form, bias):
+    size, stride = form
+    layer = nn.Conv2d(2, 3, 3, stride, 1, bias=bias).double().to(memory_format=torch.channels_last)
+    x = torch.randn(images, 2, size, size, dtype=torch.double, requires_grad=True)
+    inputs = [x, *layer.parameters()]
+
+    def derivatives(y):
+        total = y.relu_().sin().sum()
+        plain = torch.autograd.grad(total, inputs, retain_graph=True)
+        first = torch.autograd.grad(total, inputs, create_graph=True)
+        return y, plain, torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
+
+    torch.testing.assert_close(derivatives(convolution.convolve(layer, x)), derivatives(layer(x)))
+
+
+def test_a_large_batch_of_two_by_two_maps_multiplies_no_padding():
+    layer, x = nn.Conv2d(2, 3, 3, padding=1), torch.randn(256, 2, 2, 2)
+    with FlopCounterMode(display=False) as counter, Hardware(precision="bf16").autocast():
+        y = convolution.convolve(layer, x)
+    assert counter.get_total_flops() == 2 * 256 * (2 * 4) * (3 * 4)
+    assert y.dtype == torch.bfloat16 and y.is_contiguous(memory_format=torch.channels_last)
+
+
 def test_a_tuned_network_gives_torch_func_each_images_gradient():
     net, x = models.cnn((3, 8, 8), [5], 4), torch.randn(2, 1, 3, 8, 8)
     weights = dict(net.body.named_parameters())
@@ -141,6 +166,32 @@ def test_a_narrow_strided_projection_avoids_onednns_faulty_kernel(channels, size
     torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-3, rtol=1e-4)
 
 
+def standardised(x, eps=1e-5):
+    return (x - x.mean((2, 3), keepdim=True)) / (x.var((2, 3), correction=0, keepdim=True) + eps).sqrt()
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_instance_norm_gives_one_image_the_right_gradient(precision, affine, training):
+    layer = Hardware(precision=precision).place(nn.InstanceNorm2d(3, affine=affine)).train(training)
+    x, weights = (torch.randn(1, 3, 4, 4).to(memory_format=torch.channels_last) for _ in range(2))
+    found = torch.autograd.grad(layer(x.requires_grad_()), [x, *layer.parameters()], weights)
+    of_parameters = [(standardised(x) * weights).sum((0, 2, 3)), weights.sum((0, 2, 3))] if affine else []
+    torch.testing.assert_close(list(found), [*torch.autograd.grad(standardised(x), x, weights), *of_parameters])
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize("norm", ["batch", "group", "layer", "instance"])
+def test_placing_a_network_keeps_one_images_gradient(norm, activation):
+    """As EWC's Fisher takes it."""
+    net, x = models.cnn((3, 32, 32), [5], 1, norm=norm, activation=activation).eval(), torch.randn(1, 3, 32, 32)
+    placed, exact = Hardware().place(copy.deepcopy(net)), net.double()
+    found = torch.autograd.grad(placed(x.to(memory_format=torch.channels_last), 0)[0, 1], [*placed.parameters()])
+    expected = torch.autograd.grad(exact(x.double(), 0)[0, 1], [*exact.parameters()])
+    torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-4, rtol=1e-3)
+
+
 def bf16_maps(*shape):
     return (3 * torch.randn(shape) + 2).bfloat16().to(memory_format=torch.channels_last).requires_grad_()
 
@@ -158,6 +209,19 @@ def test_instance_norm_in_bf16_is_the_exact_one_rounded_once(images, channels, h
     torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-4, rtol=2**-8)
 
 
+@given(st.integers(1, 3), st.integers(1, 20), st.integers(2, 6), st.sampled_from([1e-5, 0.5]))
+def test_instance_norm_in_fp32_training_is_the_exact_one_and_changes_no_input(images, channels, size, eps):
+    layer, x = nn.InstanceNorm2d(channels, eps), bf16_maps(images, channels, size, size).detach().float()
+    exact, weights = x.double().requires_grad_(), torch.randn_like(x)
+    exact_weights = weights.double()
+    ours = Hardware().place(layer)(x.requires_grad_()).mul_(2)
+    theirs = standardised(exact, eps) * 2
+    found = [ours, *torch.autograd.grad(ours, x, weights), x, weights]
+    expected = [theirs, *torch.autograd.grad(theirs, exact, exact_weights), exact, exact_weights]
+    assert ours.dtype == torch.float32
+    torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-4, rtol=1e-4)
+
+
 def test_instance_norm_in_bf16_serves_second_derivatives_and_torch_func():
     plain, x, weights = nn.InstanceNorm2d(3), bf16_maps(2, 3, 4, 4), torch.randn(2, 3, 4, 4)
 
@@ -169,15 +233,17 @@ def test_instance_norm_in_bf16_serves_second_derivatives_and_torch_func():
     torch.testing.assert_close(derivatives(Hardware(precision="bf16").place(copy.deepcopy(plain))), derivatives(plain))
 
 
-@pytest.mark.parametrize(
-    ("precision", "options"), [("fp32", {}), ("bf16", {"affine": True}), ("bf16", {"track_running_stats": True})]
-)
-def test_any_other_instance_norm_stays_pytorchs(precision, options):
-    assert "forward" not in vars(Hardware(precision=precision).place(nn.InstanceNorm2d(3, **options)))
+@pytest.mark.parametrize("options", [{"affine": True}, {"track_running_stats": True}])
+def test_any_other_instance_norm_gives_pytorchs_values_and_statistics(options):
+    plain, x = nn.InstanceNorm2d(3, **options), torch.randn(2, 3, 4, 4)
+    for parameter in plain.parameters():
+        nn.init.normal_(parameter)
+    placed = Hardware().place(copy.deepcopy(plain))
+    torch.testing.assert_close([placed(x), placed.state_dict()], [plain(x), plain.state_dict()], atol=0, rtol=0)
 
 
-def test_instance_norm_in_bf16_refuses_one_pixel_and_leaves_fp32_input_alone():
-    placed, x = Hardware(precision="bf16").place(nn.InstanceNorm2d(3)), torch.randn(2, 3, 4, 4)
+def test_instance_norm_in_bf16_refuses_one_pixel_and_leaves_a_tests_fp32_input_alone():
+    placed, x = Hardware(precision="bf16").place(nn.InstanceNorm2d(3)).eval(), torch.randn(2, 3, 4, 4)
     assert torch.equal(placed(x), F.instance_norm(x.clone()))
     with pytest.raises(ValueError, match="more than 1 spatial element"):
         placed(bf16_maps(2, 3, 1, 1))
