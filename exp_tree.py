@@ -112,6 +112,9 @@ ROWS += [
 beats = partial(Claim, metric="average_accuracy")
 CLAIMS = [
     beats("The tree beats PNN on natural images", lower="PNN, CIFAR-100", higher="tree, CIFAR-100"),
+    beats("The tree beats EWC", lower="EWC, CIFAR-100", higher="tree, CIFAR-100"),
+    beats("The tree beats A-GEM", lower="A-GEM, CIFAR-100", higher="tree, CIFAR-100"),
+    beats("The tree beats LwF", lower="LwF, CIFAR-100", higher="tree, CIFAR-100"),
     beats("The tree is level with replay", lower="replay, CIFAR-100", higher="tree, CIFAR-100", within=2),
     beats("The tree beats replay on Tiny ImageNet", lower="replay, Tiny ImageNet", higher="tree, Tiny ImageNet"),
     beats("Pretraining helps the tree", lower="tree no pretraining, CIFAR-100", higher="tree base, CIFAR-100"),
