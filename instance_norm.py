@@ -14,6 +14,11 @@ def _mean(maps: Tensor) -> Tensor:
     return maps.mean((-2, -1), keepdim=True)
 
 
+def _guarded(y: Tensor) -> Tensor:
+    """`y`, whose gradient is made contiguous. For one image, PyTorch's instance norm misreads a channels-last one."""
+    return y.flatten().view_as(y)
+
+
 class _Standardise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
@@ -28,7 +33,8 @@ class _Standardise(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         x, y, scale = ctx.saved_tensors
         if torch.is_grad_enabled():  # under `create_graph`, which cannot follow `y` and `scale` to their source
-            return torch.autograd.grad(F.instance_norm(x, eps=ctx.eps), x, gradients, create_graph=True)[0], None
+            again = _guarded(F.instance_norm(x, eps=ctx.eps))
+            return torch.autograd.grad(again, x, gradients, create_graph=True)[0], None
         of_x = gradients[0].to(y.dtype)
         along = _mean(of_x * y)
         return (of_x - _mean(of_x)).addcmul_(y, along, value=-1).mul_(scale).to(x.dtype), None
@@ -44,5 +50,4 @@ def standardise(layer: Any, x: Tensor) -> Tensor:
     faster = x.dtype == torch.bfloat16 or layer.training
     if plain and faster and not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()):
         return _Standardise.apply(x, layer.eps)
-    y = nn.InstanceNorm2d.forward(layer, x)
-    return y.flatten().view_as(y)  # makes the gradient contiguous: for one image, PyTorch misreads a channels-last one
+    return _guarded(nn.InstanceNorm2d.forward(layer, x))

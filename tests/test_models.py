@@ -172,13 +172,26 @@ def standardised(x, eps=1e-5):
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("affine", [False, True])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_instance_norm_gives_one_image_the_right_gradient(precision, affine, training):
-    layer = Hardware(precision=precision).place(nn.InstanceNorm2d(3, affine=affine)).train(training)
+@pytest.mark.parametrize("graph", [False, True])
+def test_instance_norm_gives_one_image_the_right_gradient(graph, affine, training):
+    layer = Hardware().place(nn.InstanceNorm2d(3, affine=affine)).train(training)
     x, weights = (torch.randn(1, 3, 4, 4).to(memory_format=torch.channels_last) for _ in range(2))
-    found = torch.autograd.grad(layer(x.requires_grad_()), [x, *layer.parameters()], weights)
+    found = torch.autograd.grad(layer(x.requires_grad_()), [x, *layer.parameters()], weights, create_graph=graph)
     of_parameters = [(standardised(x) * weights).sum((0, 2, 3)), weights.sum((0, 2, 3))] if affine else []
     torch.testing.assert_close(list(found), [*torch.autograd.grad(standardised(x), x, weights), *of_parameters])
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_instance_norm_gives_one_image_the_right_second_derivative(training):
+    x = torch.randn(1, 3, 4, 4, dtype=torch.double).to(memory_format=torch.channels_last).requires_grad_()
+    weights = torch.randn_like(x)
+
+    def of_a_gradient_penalty(norm):
+        [gradient] = torch.autograd.grad((weights * norm(x)).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)
+
+    layer = Hardware().place(nn.InstanceNorm2d(3)).train(training)
+    torch.testing.assert_close(of_a_gradient_penalty(layer), of_a_gradient_penalty(standardised))
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
