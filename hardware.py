@@ -18,6 +18,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from class_token import is_vit, skip_patches
 from convolution import convolve, overruns, subsample_first, suits
 from errors import InputError
 from instance_norm import is_instance_norm, standardise
@@ -63,7 +64,7 @@ class Hardware:
 
     @contextmanager
     def tuned(self, parts: list[nn.Module]) -> Iterator[None]:
-        """Inside the block, `parts` run compiled or with faster convolutions. Outside it they are as placed."""
+        """Inside the block, `parts` run compiled or with the CPU's shortcuts. Outside it they are as placed."""
         faster: dict[nn.Module, Callable[..., Tensor]] = {}
         if self.compiler:
             options = {"backend": self.compiler, "dynamic": False} | dict(self._compile_options)
@@ -71,6 +72,7 @@ class Hardware:
         elif self.device.type == "cpu":
             layers = [layer for part in parts for layer in part.modules() if "forward" not in vars(layer)]
             faster = {layer: partial(convolve, layer) for layer in layers if suits(layer)}
+            faster |= {layer: partial(skip_patches, layer) for layer in layers if is_vit(layer)}
         own = {module: module.forward for module in faster if "forward" in vars(module)}
         for module, forward in faster.items():
             module.forward = forward
