@@ -24,7 +24,7 @@ def _is_plain(part: Any) -> bool:
     if type(part) is nn.MultiheadAttention:
         usual = part.batch_first and part.in_proj_bias is not None and part.bias_k is None
         return usual and not (part.add_zero_attn or part.dropout)
-    return not getattr(part, "p", 0)
+    return not getattr(part, "p", 0) and len(getattr(part, "normalized_shape", ())) < 2
 
 
 def _attend(attention: Any, tokens: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def _attend_first(attention: Any, tokens: Tensor) -> Tensor:
 
 def _layer(block: Any, x: Tensor, attend: Callable[[Any, Tensor], Tensor]) -> Tensor:
     heads = attend(block.self_attention, block.ln_1(x))
-    x = x[:, : heads.shape[1]] + block.self_attention.out_proj(heads.flatten(2))
+    x = x[:, : heads.shape[1]] + block.dropout(block.self_attention.out_proj(heads.flatten(2)))
     return x + block.mlp(block.ln_2(x))
 
 
@@ -59,6 +59,7 @@ def skip_patches(vit: Any, images: Tensor) -> Tensor:
         return VisionTransformer.forward(vit, images)
     *blocks, last = encoder.layers
     x = torch.cat([vit.class_token.expand(len(images), -1, -1), vit._process_input(images)], 1) + encoder.pos_embedding
+    x = encoder.dropout(x)
     for block in blocks:
         x = _layer(block, x, _attend)
     return vit.heads(encoder.ln(_layer(last, x, _attend_first))[:, 0])

@@ -47,6 +47,7 @@ LIBRARIES = {*sys.stdlib_module_names, "torch", "torchvision", "numpy", "acceler
 _SHARED = {
     "backbones",
     "batches",
+    "class_token",
     "common",
     "convolution",
     "errors",

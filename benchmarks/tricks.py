@@ -31,6 +31,7 @@ WITHOUT: dict[str, tuple[list[str], Any]] = {
     "the product": (["CNN x4", "CNN x8", TREE], lambda: patch.object(hardware, "suits", lambda _: False)),
     "2×2 maps": ([LWF, TREE_128], lambda: patch.object(convolution, "MIN_IMAGES", math.inf)),
     "instance norm": ([LWF, TREE, TREE_128], lambda: patch.object(hardware, "is_instance_norm", lambda _: False)),
+    "class token": ([VIT], lambda: patch.object(hardware, "is_vit", lambda _: False)),
     "memory order": (["ResNet-18", TREE], lambda: patch.object(common, "in_memory_order", lambda *_: nullcontext())),
     "bare SGD": (["CNN x1", "CNN x4", "MLP-512"], lambda: patch.object(common, "_is_bare_sgd", lambda _: False)),
     "skipped blocks": ([TREE, TREE_128], lambda: patch.object(models.Block, "buffers", lambda _: [None])),  # as with BN
@@ -52,6 +53,8 @@ def step_seconds(name: str, precision: str) -> float:
 
 
 def main() -> None:
+    if unknown := set(sys.argv[1:]) - set(WITHOUT):
+        sys.exit(f"Error: there is no trick {min(unknown)!r}. Use any of {', '.join(map(repr, WITHOUT))}.")
     torch.set_num_threads(1)
     print(f"{hardware.Hardware().name()}, torch {torch.__version__}; the median gain of {REPEATS} turns")
     for trick in sys.argv[1:] or WITHOUT:
