@@ -33,6 +33,7 @@ OTHER_WEIGHTS = ["--weights", "timm/resnet18.a1_in1k"]
 SECTIONS = [
     ("table1", []),
     ("table1", ["--lr-decay", "0.8"]),
+    ("table1", ["--tasks", "2", "--lr", "0.005", "--rows", "ViT-512/1024"]),
     *((f"table{number}", []) for number in range(2, 11)),
     ("table10", ["--lr-decay", "0.8"]),
     ("table11", []),
