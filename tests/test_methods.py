@@ -165,6 +165,37 @@ def test_agem_projects_only_a_gradient_that_disagrees(agree):
     torch.testing.assert_close(flat_gradient(run.parameters), g if agree else g - (g @ r) / (r @ r) * r)
 
 
+def test_agem_with_adam_and_a_head_for_each_task_equals_a_plain_loop():
+    """The batch, the memory and the reference hold every image. An old head moves only in a projected step."""
+    training = replace(SGD, optimizer="adam", lr=0.01, batch_size=18, epochs=6, lr_decay=1, weight_decay=1e-3)
+    options = {"model": smooth_net, "training": replace(training, momentum=0), "shape": (3, 32, 32)}
+    method = start(partial(methods.AGEM, per_task=18, reference_size=36), **options)
+    plain, agreed = start(**options).run, []
+    parameters = list(plain.net.parameters())
+
+    def gradient(tasks):
+        losses = [
+            F.cross_entropy(plain.net(t.train.images[t.train.index] / 255, t.head), t.train.labels) for t in tasks
+        ]
+        return torch.autograd.grad(sum(losses) / len(losses), parameters, allow_unused=True)
+
+    def dot(these, those):
+        return sum((a * b).sum() for a, b in zip(these, those, strict=True) if a is not None and b is not None)
+
+    for t, task in enumerate(plain.tasks):
+        optimizer = torch.optim.Adam(parameters, lr=0.01, weight_decay=1e-3)
+        for _ in range(6):
+            new, old = gradient([task]), gradient(plain.tasks[:t] or [task])
+            share = dot(new, old) / dot(old, old)
+            agreed += [bool(share >= 0)] if t else []
+            for parameter, g, r in zip(parameters, new, old, strict=True):
+                parameter.grad = g if share >= 0 or r is None else (0 if g is None else g) - share * r
+            optimizer.step()
+    train(method)
+    assert set(agreed) == {True, False}
+    torch.testing.assert_close(method.run.net.state_dict(), plain.net.state_dict())
+
+
 def test_joint_training_uses_every_head():
     method = start(methods.Joint, training=replace(SGD, epochs=8, weight_decay=0))
     before = copy.deepcopy(method.run.net.heads)
