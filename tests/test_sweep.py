@@ -160,6 +160,19 @@ def test_failed_runs_are_recorded_and_the_others_go_on(tmp_path, monkeypatch, ta
     assert status == 1 and tasks_trained == [1, 2] and [len(row["runs"]) for row in summary["rows"]] == [0, 1, 1]
 
 
+def test_a_diverged_run_keeps_its_finished_tasks_out_of_the_means(tmp_path, monkeypatch):
+    def spoil(run):
+        if run.t == 2:
+            run.parameters[0].data.fill_(torch.nan)
+
+    run(tmp_path / "whole", "--rows", "plain")
+    monkeypatch.setattr(sweep, "train", watch_tasks(spoil))
+    [row] = run(tmp_path / "spoilt", "--rows", "plain")[1]["rows"]
+    [whole], [spoilt] = (records(tmp_path / name).values() for name in ("whole", "spoilt"))
+    assert spoilt["status"] == "diverged" and spoilt["accuracy_so_far"] == whole["accuracy"][:2] and "seconds" in spoilt
+    assert not row["runs"] and row["average_accuracy"]["mean"] is None
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
