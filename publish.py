@@ -19,6 +19,7 @@ from tabulate import tabulate
 
 import figures
 import flags
+import keys
 import plan
 import report
 import store
@@ -43,6 +44,7 @@ SECTIONS = [
     ("tree", []),
     ("tree", ["--set", "strength=1000", "--rows", "EWC, CIFAR-100"]),
     ("tree", ["--tasks", "5", "--set", "strength=0", "--rows", "LwF, CIFAR-100"]),
+    ("tree", ["--tasks", "5", "--rows", "A-GEM, CIFAR-100"]),
     ("multidataset", []),
     ("defaults", []),
     ("tree", OTHER_WEIGHTS),
@@ -202,7 +204,7 @@ def _commands_page(found: list[_Section]) -> str:
         parts.append(f"## {heading(table, given)}")
         if records := records_of(planned):
             machines = report.escape_markdown("; ".join(sorted({record["hardware"] for record in records})))
-            minutes = sum(record.get("seconds", 0) for record in records) / 60
+            minutes = sum(record["seconds"] for record in records if record["status"] == "done") / 60
             parts.append(f"These runs took {minutes:.0f} min on {machines}:" if minutes else f"On {machines}:")
             parts.append("\n".join(["```sh", *commands(table, given, _ran(planned)), "```"]))
         if not given and (waiting := [entry.row.name for entry in planned if not entry.every_record]):
@@ -258,6 +260,8 @@ def main(outs: Sequence[str]) -> None:
             sys.exit(f"Error: {records} is not a folder. Name the folder that a script was given as --out.")
         for record in (record for _, _, planned in sections(records) for record in records_of(planned)):
             shutil.copy(records / f"{record['id']}.json", DOCS / "records")
+        if keys._pairs(adopted := Path(out) / "same.txt"):
+            print(f"Note: the runs that {adopted} lists as taken up by --adopt stay off the page. See docs/edits.md.")
     shutil.rmtree(DOCS / "figures", ignore_errors=True)
     (DOCS / "figures").mkdir()
     text, used = page(DOCS / "figures")

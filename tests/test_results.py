@@ -59,6 +59,17 @@ def test_a_section_with_flags_keeps_an_unchanged_row_only_to_compare_it_with_one
     assert unchanged_rows() == [["WRN-10-2"], ["PNN, CIFAR-100"]]
 
 
+def test_publishing_says_that_it_leaves_out_adopted_runs(tmp_path, monkeypatch, capsys):
+    (tmp_path / "records").mkdir()
+    monkeypatch.setattr(publish, "DOCS", tmp_path)
+    monkeypatch.setattr(publish, "SECTIONS", [])
+    publish.main([str(tmp_path)])
+    assert "--adopt" not in capsys.readouterr().out
+    (tmp_path / "same.txt").write_text("0123456789abcdef fedcba9876543210  # an adoption\n")
+    publish.main([str(tmp_path)])
+    assert "taken up by --adopt stay off the page" in capsys.readouterr().out
+
+
 def test_a_setting_that_only_the_other_weights_had_is_named_in_their_column():
     def section(given, accuracy):
         row = {"name": "tree", "settings": {"weights": "some"}, "runs": [{}], "failed": [], "published": None}
