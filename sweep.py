@@ -161,7 +161,8 @@ def train_job(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[s
         try:
             train(row.method(run), saved, save if job.checkpoints else None, progress, job.measures)
         except Diverged as error:  # its checkpoint will go, so the record takes what it had reached
-            vars(error).update(seconds=round(time.monotonic() - start, 1), accuracy_so_far=run._results["accuracy"])
+            seconds = round(time.monotonic() - start, 1)
+            vars(error)["reached"] = {"seconds": seconds, "accuracy_so_far": run._results["accuracy"]}
             raise
         except _Unholdable as error:
             if hardware.processes > 1 or not saved:
@@ -211,7 +212,7 @@ def attempt(job: Job, flags: argparse.Namespace, hardware: Hardware) -> dict[str
     try:
         return train_job(job, flags, hardware)
     except Diverged as error:
-        return {"status": "diverged", "cause": str(error)} | vars(error)
+        return {"status": "diverged", "cause": str(error)} | getattr(error, "reached", {})
     except (InputError, OSError):
         raise
     except Exception as error:
