@@ -35,6 +35,13 @@ def small_net(shape, heads, bn=True):
 smooth_net = partial(small_net, bn=False)
 
 
+def exact_net(shape, heads):
+    """In double precision, where Adam does not magnify rounding."""
+    net = smooth_net(shape, heads).double()
+    net.body.register_forward_pre_hook(lambda _, inputs: (inputs[0].double() * 255).round() / 255)
+    return net
+
+
 @cache
 def pretrained():
     """Random weights in the form of pretrained ones."""

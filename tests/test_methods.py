@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import SGD, same, smooth_net, start
+from helpers import SGD, exact_net, same, smooth_net, start
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
@@ -168,7 +168,7 @@ def test_agem_projects_only_a_gradient_that_disagrees(agree):
 def test_agem_with_adam_and_a_head_for_each_task_equals_a_plain_loop():
     """The batch, the memory and the reference hold every image. An old head moves only in a projected step."""
     training = replace(SGD, optimizer="adam", lr=0.01, batch_size=18, epochs=6, lr_decay=1, weight_decay=1e-3)
-    options = {"model": smooth_net, "training": replace(training, momentum=0), "shape": (3, 32, 32)}
+    options = {"model": exact_net, "training": replace(training, momentum=0), "shape": (3, 32, 32)}
     method = start(partial(methods.AGEM, per_task=18, reference_size=36), **options)
     plain, agreed = start(**options).run, []
     parameters = list(plain.net.parameters())
