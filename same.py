@@ -84,11 +84,6 @@ def kinds_of_row() -> list[str]:
     return sorted({name for _, name in found.values()})
 
 
-def in_fp64(net: models.Net) -> models.Net:
-    net.double().body.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
-    return net
-
-
 def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> list[list[float]]:
     """A sample of the weights at their start and at the end. A low rate keeps rounding from being magnified."""
     small = replace(row.benchmark, classes_per_task=2, tasks=3, holdout=False, train_per_class=2, test_per_class=1)
@@ -97,12 +92,9 @@ def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> li
     given = {"pretrained": pretrained} if row.weights else {}
     small = replace(small, shape=(small.shape[0], side, side))
     run = common.make_run(lambda *a: row.model(*a, **given), small, training, [data], 0, common.Hardware())
-    # Adam makes whole steps of rounding errors, and instance norm magnifies them on the small maps of a ResNet.
-    if isinstance(run.net, models.Net) and (training.optimizer != "sgd" or row.weights):
-        in_fp64(run.net)
-    elif isinstance(run.net, models.Separate):
-        new_node: Any = run.net.new_node
-        vars(run.net)["new_node"] = lambda *a: in_fp64(new_node(*a))
+    prepare = run.feed.prepare
+    vars(run.feed)["prepare"] = lambda *given, **named: prepare(*given, **named).double()
+    getattr(run.net, "lda", torch.nn.Identity()).float()  # It rounds its input to that.
     samples: list[dict[str, torch.Tensor]] = []
 
     def sample(_: object = None) -> None:
@@ -124,6 +116,7 @@ def probe(names: list[str]) -> dict[str, Any]:
         data = {s: sources.read(f"{folder}/set", ROOT, Path(folder), 32, s, torch.device("cpu")) for s in (False, True)}
         torch.manual_seed(0)
         torch.set_num_threads(1)
+        torch.set_default_dtype(torch.float64)  # Adam, and norms over few values, magnify the rounding of fp32.
         rows, pretrained = shipped_rows(), models.resnet18(None, batch_norm=True).state_dict()
         moves = {name: trial(rows[name], data[rows[name].benchmark.crop], pretrained) for name in names}
     return {"moves": moves, "digests": digests({})}
