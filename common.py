@@ -1,68 +1,46 @@
-"""All that a script declares, the one continual-learning loop, and one call that runs it."""
+"""What is trained and how: the settings, the benchmarks, a method's hooks, the step, the loop and the metrics."""
 
-import copy
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+import hashlib
+import random
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
+from torchvision.transforms import InterpolationMode, v2
 from tqdm.auto import tqdm
 
-import backbones as _backbones
-import checks as _checks
-import networks as _networks
-import snapshots as _snapshots
-import weights as _weights
-from batches import Batch, Examples, Feeder, Split, Task, _steps
-from errors import Diverged, InputError, _say_once
-from hardware import Hardware, _is_bare_sgd, _subtract, choose_hardware, in_memory_order
-from identity import _unbind
-from metrics import (
-    average_accuracy,
-    backward_transfer,
-    final_accuracy,
-    forgetting,
-    incremental_accuracy,
-    learning_accuracy,
-)
-from models import Growing, Net, _choose
-from sources import Data
-from streams import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    PERMUTED_MNIST,
-    ROTATED_MNIST,
-    SPLIT_CIFAR100,
-    SPLIT_IMAGENET,
-    TREE_CIFAR100,
-    TREE_MNIST,
-    TREE_TINY_IMAGENET,
-    Benchmark,
-    _reader,
-    _seed_all,
-    derive_seed,
-    head_sizes,
-    make_tasks,
-    permute,
-    permuted,
-    rotate,
-    rotated,
-    split_classes,
-)
-from weights import PAPER
+import models
+from continual_tables import checks
+from continual_tables.data import sources, weights
+from continual_tables.data.sources import Data
+from continual_tables.data.weights import PAPER
+from continual_tables.device.batches import Batch, Choice, Examples, Feeder, Task, Transform, count_steps
+from continual_tables.device.hardware import Hardware, sparing_idle
+from continual_tables.device.launcher import choose_hardware
+from continual_tables.messages import Diverged, InputError, choose, say_once
+from continual_tables.storage import networks, recording
+from continual_tables.storage.recording import Event
+from continual_tables.storage.snapshots import testing
+from continual_tables.storage.syntax import unbind
 
-SAVE_EVERY = 120.0  # seconds after which the end of an epoch is saved, besides the end of every task
-# The search grid of Increasing Depth.
-TREE_GRID = {"lr": (0.01, 0.001, 0.0008), "weight_decay": (1e-4, 1e-5, 1e-6), "epochs": (1, 5, 10, 20)}
+__all__ = [
+    "PAPER", "PERMUTED_MNIST", "ROTATED_MNIST", "SPLIT_CIFAR100", "SPLIT_IMAGENET", "TREE_CIFAR100", "TREE_GRID",
+    "TREE_MNIST", "TREE_TINY_IMAGENET", "Batch", "Benchmark", "Claim", "Column", "Measure", "Method", "Published",
+    "Row", "Summary", "Table", "Task", "Training", "average_accuracy", "backbone_row", "backward_transfer", "evaluate",
+    "forgetting", "learn", "learning_accuracy", "load_network", "split_classes",
+]  # fmt: skip
+
+# ---- Settings ----
 
 
 @dataclass(frozen=True)
@@ -70,11 +48,140 @@ class Training:
     lr: float
     batch_size: int
     epochs: int
-    lr_decay: float = 1.0  # multiplies the rate after each task
+    lr_decay: float = 1.0  # multiplies the learning rate after each task
     momentum: float = 0.0
     weight_decay: float = 0.0
     optimizer: str = "sgd"  # or "adam" or "adamw"
     clip: float | None = None  # the largest norm of a step's gradient
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Data, how it is cut into tasks, and how the network sees it."""
+
+    datasets: tuple[str, ...]
+    classes: int  # of each set: `generated` draws as many, and parameters are counted with them when there is no data
+    stream: Callable[[Data, "Benchmark", torch.Generator], list[Task]]
+    classes_per_task: int | None = None
+    scenario: str = "task"  # a head for each task; "domain" has one head, and "class" one over the classes seen
+    shape: models.Shape = (3, 32, 32)
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    flip: bool = False  # mirror at random in training, except for MNIST and Fashion-MNIST
+    crop: bool = False  # random resized crops in training and the centre crop in testing; a folder is streamed
+    start_at: int = 0  # the set that comes first; the earlier ones move to the end
+    tasks: int | None = None  # at most so many of the stream's tasks
+    train_per_class: int | None = None
+    test_per_class: int | None = None
+    holdout: bool = False  # test on a tenth of the training images, and leave the test split unread
+    crop_padding: int = 0  # in training, pad each image by so many black pixels and crop it at random
+    augment: Transform | None = None  # of each uint8 training batch, after the flip and the crop
+    first_task: int | None = None  # its number of classes, if that is not `classes_per_task`
+    class_order: tuple[int, ...] | int | None = None  # for every seed: the labels, or NumPy's seed for shuffling them
+
+
+# The search grid of Increasing Depth.
+TREE_GRID = {"lr": (0.01, 0.001, 0.0008), "weight_decay": (1e-4, 1e-5, 1e-6), "epochs": (1, 5, 10, 20)}
+
+# ---- Benchmarks and their streams ----
+
+
+def split_classes(data: Data, benchmark: Benchmark, rng: torch.Generator) -> list[Task]:
+    """The classes, shuffled, in groups of `classes_per_task`. Those that do not fill a last task are left out."""
+    count, fixed = len(data.classes), benchmark.class_order
+    order = torch.randperm(count, generator=rng)
+    if fixed is not None:
+        order = torch.tensor(np.random.RandomState(fixed).permutation(count) if isinstance(fixed, int) else fixed)
+        if sorted(order.tolist()) != list(range(count)):
+            raise InputError(f"class_order must have each number from 0 to {count - 1} once. Correct it.")
+    size = benchmark.classes_per_task or count
+    first = benchmark.first_task or size
+    if first > count:
+        return []
+    groups = [order[:first], *(group for group in order[first:].split(size) if len(group) == size)]
+    return [Task(data.train.of(group), data.test.of(group)) for group in groups]
+
+
+def permute(images: Tensor, seed: int) -> Tensor:
+    order = torch.randperm(images.shape[2:].numel(), generator=torch.Generator().manual_seed(seed))
+    return images.flatten(2)[:, :, order].view_as(images)
+
+
+def permuted(data: Data, benchmark: Benchmark, rng: torch.Generator, tasks: int, keep_first: bool) -> list[Task]:
+    seeds = torch.randint(2**31, (tasks,), generator=rng).tolist()
+    transforms = [None if keep_first and t == 0 else partial(permute, seed=seed) for t, seed in enumerate(seeds)]
+    return [Task(data.train, data.test, transform) for transform in transforms]
+
+
+def rotate(images: Tensor, degrees: float) -> Tensor:
+    return torch.cat([v2.functional.rotate(part, degrees, InterpolationMode.BILINEAR) for part in images.split(4096)])
+
+
+def rotated(data: Data, benchmark: Benchmark, rng: torch.Generator, tasks: int, step: float) -> list[Task]:
+    return [Task(data.train, data.test, partial(rotate, degrees=t * step) if t else None) for t in range(tasks)]
+
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+SPLIT_CIFAR100 = Benchmark(("cifar100",), 100, split_classes, classes_per_task=5)
+SPLIT_IMAGENET = Benchmark(("imagenet",), 1000, split_classes, 100, shape=(3, 224, 224), flip=True, crop=True)
+PERMUTED_MNIST = Benchmark(
+    ("mnist",), 10, partial(permuted, tasks=5, keep_first=True), None, "domain", (1, 28, 28), (0.1307,), (0.3081,)
+)
+ROTATED_MNIST = replace(PERMUTED_MNIST, stream=partial(rotated, tasks=5, step=22.5))
+TREE_CIFAR100 = replace(SPLIT_CIFAR100, shape=(3, 64, 64), mean=IMAGENET_MEAN, std=IMAGENET_STD, flip=True)
+TREE_TINY_IMAGENET = replace(TREE_CIFAR100, datasets=("tiny-imagenet",), classes=200, classes_per_task=10)
+TREE_MNIST = Benchmark(
+    ("mnist",),
+    10,
+    partial(permuted, tasks=50, keep_first=False),
+    None,
+    "task",
+    (3, 64, 64),
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+)
+
+
+def derive_seed(*keys: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()[:4])
+
+
+def _seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def make_tasks(benchmark: Benchmark, sets: Sequence[Data], seed: int) -> list[Task]:
+    """The whole stream, one set after another, with labels turned into the outputs of each task's head."""
+    rng = torch.Generator().manual_seed(derive_seed(seed, "stream"))
+    _seed_all(derive_seed(seed, "stream's own draws"))
+    first = benchmark.start_at % len(sets)
+    tasks: list[Task] = []
+    for data in [*sets[first:], *sets[:first]]:
+        data = sources.subset(data, benchmark.train_per_class, benchmark.test_per_class, benchmark.holdout)
+        flip = benchmark.flip and data.name not in ("mnist", "fashion-mnist")
+        for task in benchmark.stream(data, benchmark, rng):
+            checks.check_task(task, len(tasks) + 1, benchmark.shape[1])
+            classes = task.train.labels.unique()
+            names = tuple(data.classes[label] for label in classes.tolist())
+            head = len(tasks) if benchmark.scenario == "task" else 0
+            offset = sum(earlier.classes for earlier in tasks) if benchmark.scenario == "class" else 0
+            train = replace(task.train, labels=torch.searchsorted(classes, task.train.labels) + offset)
+            test = replace(task.test, labels=torch.searchsorted(classes, task.test.labels) + offset)
+            tasks.append(Task(train, test, task.transform, names, head, offset, flip))
+    if not tasks:
+        remedy = "first_task" if benchmark.first_task else "--classes-per-task"
+        raise InputError(f"{sets[0].name} has {len(sets[0].classes)} classes, too few for a task. Lower {remedy}.")
+    return tasks
+
+
+def head_sizes(tasks: Sequence[Task]) -> list[int]:
+    heads = range(tasks[-1].head + 1)
+    return [max(task.offset + task.classes for task in tasks if task.head == head) for head in heads]
+
+
+# ---- A run and its method ----
 
 
 @dataclass
@@ -89,27 +196,21 @@ class Run:
     hardware: Hardware
     t: int = 0
     epoch: int = 0
-    log: dict[str, list[Any]] = field(default_factory=lambda: {"accuracy": []})  # goes into the run's record
+    step: int = 0
+    log: dict[str, Any] = field(default_factory=dict)  # the method's own entries for the run's record
+    parameters: list[nn.Parameter] = field(default_factory=list)  # those that the current task may change
+    optimizer: Any = None
+    task_optimizer: Any = None  # the same, unless the method has put an optimizer of its own there for good
+    schedule: Any = None
+    examples: Any = None  # what the current task trains on
+    epochs_done: int = 0  # of the current task
+    accuracy: list[list[float]] = field(default_factory=list)  # [t][i] is task i after learning task t
+    batch_norm: list[dict[str, list[float]]] = field(default_factory=list)  # the first BN layer after each task
+    curves: dict[str, list[list[float]]] = field(default_factory=dict)  # pairs of tasks learned and value
 
     def __post_init__(self) -> None:
-        b = self.benchmark
-        self.feed = Feeder(
-            b.shape, b.mean, b.std, b.crop, self.hardware, crop_padding=b.crop_padding, augment=b.augment
-        )
+        self.feed = Feeder(self.benchmark, self.hardware, layout=self.hardware.layout(self.net))
         self.scaler = self.hardware.scaler()
-        self.parameters: list[nn.Parameter] = []  # those that the current task may change
-        self.optimizer: Any = None
-        self.step = 0
-        self._schedule: Any = None
-        self._tasks_optimizer: Any = None  # the one that ends with its task
-        self._examples: Examples | None = None
-        self._loss: Tensor | None = None  # of the last backward pass
-        self._after_update: list[Callable[[], None]] = []  # each is called once
-        # The results, where no method's log can reach them. A curve is a list of [tasks learned, value].
-        self._results: dict[str, list[Any]] = {"accuracy": []}
-        self._curves: dict[str, list[list[float]]] = {}
-        self._graph: Any = None
-        self._unholdable = ""  # why there are no checkpoints
 
     @property
     def task(self) -> Task:
@@ -120,9 +221,16 @@ class Run:
         self.feed.rng.manual_seed(derive_seed(self.seed, self.t, phase, "data"))
         _seed_all(derive_seed(self.seed, self.t, phase, "network", rank))
 
-    def backward(self, loss_of: Callable[[Batch], Tensor], batch: Batch) -> None:
-        """Leave the gradient of the whole batch's mean loss in `.grad`, times the scale under fp16."""
-        _backward(self, loss_of, batch)
+
+def make_run(
+    model: models.Model, benchmark: Benchmark, training: Training, sets: Sequence[Data], seed: int, hardware: Hardware
+) -> Run:
+    """The network has the whole stream's heads, so a run of fewer tasks is the start of the full one."""
+    tasks = make_tasks(benchmark, sets, seed)
+    _seed_all(derive_seed(seed, "weights"))
+    net = model(benchmark.shape, head_sizes(tasks))
+    checks.check_network(net)
+    return Run(hardware.place(net), tasks[: benchmark.tasks], benchmark, training, seed, hardware)
 
 
 @dataclass
@@ -131,7 +239,7 @@ class Method:
 
     run: Run
     state: dict[str, Any] = field(default_factory=dict, init=False)
-    _caches: ClassVar[tuple[str, ...]] = ()  # attributes that `examples` makes again, and checkpoints leave out
+    left_out_of_checkpoints: ClassVar[tuple[str, ...]] = ()  # attributes that `examples` makes again
 
     def __post_init__(self) -> None:
         """Once, before any task. It is here so that it is called for a subclass that is no dataclass too."""
@@ -141,21 +249,23 @@ class Method:
         return range(len(self.run.tasks))
 
     def begin(self) -> None:
-        """Before a task, and before its optimiser is made."""
+        """Before a task, and before its optimizer is made."""
 
     def make_optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
-        """A task's optimiser. `lr` has been decayed for this task."""
-        settings = self.run.training
-        options: dict[str, Any] = {"lr": lr, "weight_decay": settings.weight_decay}
-        fusing = ("cpu", "cuda", "mps", torch._C._get_privateuse1_backend_name())
-        options["fused"] = self.run.hardware.device.type in fusing
-        if settings.optimizer != "sgd":
-            adams = {"sgd": None, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-            return _choose("optimizer", settings.optimizer, adams)(parameters, **options)
-        optimizer = torch.optim.SGD(parameters, momentum=settings.momentum, **options)
-        for parameter in parameters if settings.momentum else []:
-            # The fused update fails when a head joins after the first step and has no buffer yet.
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        """A task's optimizer. `lr` has been decayed for this task."""
+        settings, kinds = (
+            self.run.training,
+            {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW},
+        )
+        options = {"momentum": settings.momentum} if settings.optimizer == "sgd" else {}
+        kind = choose("optimizer", settings.optimizer, kinds)
+        optimizer = kind(parameters, lr, weight_decay=settings.weight_decay, fused=True, **options)
+        for p in parameters:  # The state starts now, since a head may get its first gradient at any step.
+            if settings.optimizer != "sgd":
+                moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+                optimizer.state[p] = {"step": torch.zeros((), dtype=torch.float32, device=p.device), **moments}
+            elif settings.momentum:
+                optimizer.state[p] = {"momentum_buffer": torch.zeros_like(p)}
         return optimizer
 
     def make_schedule(self, optimizer: torch.optim.Optimizer, steps: int) -> LRScheduler | None:
@@ -165,8 +275,16 @@ class Method:
     def examples(self) -> Examples:
         return self.run.feed.examples([self.run.task])
 
+    def draw_epoch(self, examples: Examples) -> list[Choice]:
+        """All of an epoch's random choices, as blocks of tensors that have a row for each step."""
+        return self.run.feed.draw(examples, self.run.training.batch_size)
+
+    def make_batch(self, examples: Examples, choice: Choice) -> Batch:
+        """A step's batch, from its row of those choices."""
+        return self.run.feed.batch(examples, choice)
+
     def batches(self, examples: Examples) -> Iterator[Batch]:
-        return self.run.feed.batches(examples, self.run.training.batch_size)
+        return map(partial(self.make_batch, examples), self.run.feed.load(examples, self.draw_epoch(examples)))
 
     def logits(self, x: Tensor, head: int | Tensor) -> Tensor:
         """In the class-incremental scenario `head` is always 0, and only the classes seen so far compete."""
@@ -176,7 +294,7 @@ class Method:
     def features(self, x: Tensor, head: int = 0) -> Tensor:
         """What the network's last linear layer reads on its way to `head`'s logits, whatever its layers are called."""
         net, read = self.run.net, []
-        if type(net).forward is Net.forward:
+        if type(net).forward is models.Net.forward:
             return net.body(x)
         with ExitStack() as hooks:
             for layer in (module for module in net.modules() if isinstance(module, nn.Linear)):
@@ -189,238 +307,142 @@ class Method:
     def loss(self, batch: Batch) -> Tensor:
         return F.cross_entropy(self.logits(batch.x, batch.head), batch.y)
 
-    def backward(self, batch: Batch) -> None:
-        self.run.backward(self.loss, batch)
+    def backward(self, batch: Batch) -> Tensor | None:
+        """Leave the gradient of the whole batch's mean loss in `.grad`, times the scale under fp16. Return the loss."""
+        run, loss = self.run, None
+        if len(batch.y):  # A process that shares the run may get no part of a short batch.
+            with run.hardware.autocast():
+                loss = self.loss(batch)
+            if len(batch.y) != batch.total:
+                loss = loss * (len(batch.y) / batch.total)
+            run.scaler.scale(loss).backward()
+        run.hardware.sum_gradients(run.parameters)
+        return loss
 
     def after_step(self, batch: Batch) -> None:
-        """After the optimiser's step. `.grad` still holds the gradients that it took, with no loss scale in them."""
+        """After the optimizer step. `.grad` still holds the gradients that it took, with no loss scale in them."""
 
     def end(self) -> None:
         """After a task, and before the tests. The network is in evaluation mode."""
 
-    @classmethod
-    def _refusal(cls, net: type, scenario: str, options: dict[str, Any]) -> str | None:
-        """Why the method cannot train this kind of network, in this scenario or with these keywords."""
-        if issubclass(net, Growing) and net.__module__ == "models" and cls.__module__ in ("common", "methods"):
-            return f"{net.__name__} gains a part for each task. Give it the method Grow, or for a tree GrowTree."
-        return None
+
+# ---- The step ----
 
 
-# One step, from batch to update
-
-
-def _step(method: Method, batch: Batch) -> None:
-    method.backward(batch)  # which is `_backward` of `method.loss`, unless the method says otherwise
-    watches = type(method).after_step is not Method.after_step
-    update(method.run, partial(method.after_step, batch) if watches else None)
-
-
-def _backward(run: Run, loss_of: Callable[[Batch], Tensor], batch: Batch) -> None:
-    if size := batch.y.shape[0]:
-        with run.hardware.autocast() if run.hardware.precision != "fp32" else nullcontext():
-            loss = loss_of(batch)
-        if size != batch.total:  # this process's share
-            loss = loss * (size / batch.total)
-        run.scaler.scale(loss).backward()
-        run._loss = loss.detach()  # not its value, which would wait for the device
-    run.hardware.sum_gradients(run.parameters)
-
-
-def update(run: Run, after_step: Callable[[], None] | None = None) -> None:
+def step(method: Method, batch: Batch) -> Tensor | None:
+    """One optimizer step. The loss stays on the device, since reading it would wait for the device."""
+    run = method.run
     optimizer, scaler, clip = run.optimizer, run.scaler, run.training.clip
-    used = [p for p in run.parameters if p.grad is not None]
-    follows = after_step or run._schedule
-    scale = scaler.get_scale() if follows else 0
-    if clip or after_step:
+    followed = run.schedule or type(method).after_step is not Method.after_step
+    loss = method.backward(batch)
+    scale = scaler.get_scale() if followed else 0
+    if clip or followed:
         scaler.unscale_(optimizer)
     if clip:
-        nn.utils.clip_grad_norm_(used, clip)
-    if _is_bare_sgd(optimizer) and not scaler.is_enabled():
-        _subtract(optimizer)
-    else:
-        with in_memory_order(optimizer, used):
-            scaler.step(optimizer)
+        nn.utils.clip_grad_norm_(run.parameters, clip)
+    usual = optimizer is run.task_optimizer and type(method).make_optimizer is Method.make_optimizer
+    with sparing_idle(models.heads_with_gradients(run.net), optimizer, usual):
+        scaler.step(optimizer)
     scaler.update()
-    while run._after_update:
-        run._after_update.pop()()
-    if follows and scaler.get_scale() >= scale:  # under fp16, an overflow skips the step and lowers the scale
-        if after_step:
-            after_step()
-        if run._schedule:
-            run._schedule.step()
-    for parameter in used:
-        parameter.grad = None  # not zero, or momentum and weight decay would move the heads that a batch leaves out
+    if followed and scaler.get_scale() >= scale:  # Under fp16, an overflow skips the update and lowers the scale.
+        method.after_step(batch)
+        if run.schedule:
+            run.schedule.step()
+    for parameter in run.parameters:
+        parameter.grad = None  # Not zero, or momentum and weight decay would move the heads of other tasks.
+    return loss.detach() if isinstance(loss, Tensor) else None
 
 
-# The loop
+# ---- The loop ----
 
 
-def make_run(
-    model: Callable[..., nn.Module],
-    benchmark: Benchmark,
-    training: Training,
-    sets: Sequence[Data],
-    seed: int,
-    hardware: Hardware,
-) -> Run:
-    """The network has the whole stream's heads, so a run of fewer tasks is the start of the full one."""
-    tasks = make_tasks(benchmark, sets, seed)
-    _seed_all(derive_seed(seed, "weights"))
-    net = hardware.place(model(benchmark.shape, head_sizes(tasks)))
-    return Run(net, tasks[: benchmark.tasks], benchmark, training, seed, hardware)
+def step_by_step(method: Method) -> Iterator[Event]:
+    """One epoch."""
+    for number, batch in enumerate(method.batches(method.run.examples)):
+        method.run.step = number
+        yield Event("step", step(method, batch), batch.total)
 
 
 def train(
-    method: Method,
-    saved: dict[str, Any] | None = None,
-    save: Callable[[dict[str, Any]], None] | None = None,
-    progress: Callable[[float], object] = lambda fraction: None,
-    measures: Sequence["Measure"] = (),
-) -> dict[str, list[Any]]:
-    """Learn the tasks in turn, from the start or from a checkpoint given to `save`, and return the run's log."""
+    method: Method, take_steps: Callable[[Method], Iterator[Event]] = step_by_step
+) -> Generator[Event, None, None]:
+    """Learn the tasks in turn, from where the run stands. It yields after each step, epoch and task."""
     run, stages = method.run, method.stages()
-    if refusal := method._refusal(type(run.net), run.benchmark.scenario, vars(method)):
-        raise InputError(refusal)
-    if saved or save or measures:
-        _graph(method)  # now, while all is as it will be at the start of a resumed run
-    first_epoch, resumed = restore(method, saved) if saved else (0, None)
-    for stage in range(len(run._results["accuracy"]), len(stages)):
-        run.t, saved_at = stages[stage], time.monotonic()
-        examples = _begin_task(method, stage, resumed)
-        epochs = run.training.epochs if run.parameters else 0
-        for epoch in range(first_epoch, epochs):
-            run.epoch = epoch
-            for done in _train_epoch(method, examples, stage, measures):
-                progress((stage + done) / len(stages))
-            if save and time.monotonic() - saved_at > SAVE_EVERY and epoch + 1 < epochs:
-                _save(method, save, epochs_done=epoch + 1)
-                saved_at = time.monotonic()
-        first_epoch, resumed, run._examples = 0, None, None
+    for stage in range(len(run.accuracy), len(stages)):
+        run.t = stages[stage]
+        if not run.epochs_done:
+            begin_task(method, stage)
+        while run.parameters and run.epochs_done < run.training.epochs:
+            run.epoch = run.epochs_done
+            run.reseed(run.epoch, run.hardware.rank)
+            run.net.train()
+            with run.hardware.compiling(models.changing_parts(run.net)):
+                yield from take_steps(method)
+            finish_epoch(run)
+            yield Event("epoch")
+        run.epochs_done, run.examples = 0, None
         run.reseed("end")
         run.net.eval()
         method.end()
-        _add_result(run, "accuracy", [evaluate(method, task) for task in run.tasks[: run.t + 1]])
-        log_batch_norm(run)
-        _measure(method, [measure for measure in measures if not measure.every], run.t + 1)
-        if not epochs:  # no step has told of this task
-            progress((stage + 1) / len(stages))
-        if save and stage + 1 < len(stages):
-            _save(method, save)
-    return run.log
+        run.accuracy.append([evaluate(method, task) for task in run.tasks[: run.t + 1]])
+        yield Event("task")
 
 
-def _begin_task(method: Method, stage: int, resumed: dict[str, Any] | None) -> Examples:
-    run = method.run
-    if resumed and "optimizer" not in resumed:  # all else is back as it was
-        _new_scaler(run, resumed)
-        run._examples = run._examples or method.examples()
-        return run._examples
-    if not resumed:
-        run.reseed("begin")
-        run.net.eval()
-        method.begin()
-    own = run.optimizer is not run._tasks_optimizer  # the method has set one for good, as in `begin`
-    make_optimizer(run, stage, resumed, (lambda *_: run.optimizer) if own else method.make_optimizer)
-    examples = run._examples = method.examples()
-    run._tasks_optimizer, run._schedule = None if own else run.optimizer, None
+def begin_task(method: Method, stage: int) -> None:
+    """Each task gets a new optimizer, schedule and loss scale."""
+    run, settings = method.run, method.run.training
+    run.reseed("begin")
+    run.net.eval()
+    method.begin()
+    run.hardware.place(run.net, run.optimizer)
+    run.feed.layout, run.scaler = run.hardware.layout(run.net), run.hardware.scaler()
+    run.parameters = [p for p in run.net.parameters() if p.requires_grad]
+    if run.parameters and run.optimizer is run.task_optimizer:
+        lr = settings.lr * settings.lr_decay**stage
+        run.optimizer = run.task_optimizer = method.make_optimizer(list(run.parameters), lr)
+    run.examples, run.schedule = method.examples(), None
     if run.optimizer:
         stepped = [p for group in run.optimizer.param_groups for p in group["params"] if p.requires_grad]
         run.parameters = list(dict.fromkeys(run.parameters + stepped))
-        steps = run.training.epochs * _steps(len(examples.labels), run.training.batch_size)
-        run._schedule = method.make_schedule(run.optimizer, steps)
-    return examples
-
-
-def _new_scaler(run: Run, resumed: dict[str, Any] | None) -> None:
-    run.scaler = run.hardware.scaler()
-    run.scaler.scale(torch.zeros((), device=run.hardware.device))  # wakes the scaler in a process that gets no images
-    if resumed and resumed["scaler"]:
-        run.scaler.load_state_dict(resumed["scaler"])
-
-
-def make_optimizer(
-    run: Run, stage: int, resumed: dict[str, Any] | None, make: Callable[..., Any] | None = None
-) -> None:
-    """A new optimiser and loss scale for each task."""
-    _new_scaler(run, resumed)
-    run.parameters = [p for p in run.hardware.place(run.net).parameters() if p.requires_grad]
-    if run.parameters:
-        make = make or Method(run).make_optimizer
-        run.optimizer = make(list(run.parameters), run.training.lr * run.training.lr_decay**stage)
-        if resumed:
-            run.optimizer.load_state_dict(resumed["optimizer"])
-
-
-def _train_epoch(method: Method, examples: Examples, stage: int, measures: Sequence["Measure"]) -> Iterator[float]:
-    """Yields, after each step, how much of the task is done."""
-    run = method.run
-    losses: list[tuple[Tensor, int]] = []
-    images = 0
-    epochs, steps = run.training.epochs, _steps(len(examples.labels), run.training.batch_size)
-    before = run.t if stage or len(method.stages()) > 1 else 0  # joint training has all tasks in one stage
-    run.reseed(run.epoch, run.hardware.rank)
-    run.net.train()
-    with run.hardware.tuned(changing_parts(run.net)):
-        for step, batch in enumerate(method.batches(examples)):
-            run.step, run._loss = step, None
-            _step(method, batch)
-            images += batch.total
-            if run._loss is not None:
-                losses.append((run._loss, batch.total))
-            taken = run.epoch * steps + step + 1
-            if due := [measure for measure in measures if measure.every and taken % measure.every == 0]:
-                _measure(method, due, before + (run.t + 1 - before) * taken / (epochs * steps))
-            yield min(1.0, taken / (epochs * steps))
-    finish_epoch(run)
-    _log_loss(run, losses, images, before + (run.t + 1 - before) * (run.epoch + 1) / epochs)
-
-
-def changing_parts(net: nn.Module) -> list[nn.Module]:
-    """What is worth tuning. A whole multi-head network would be compiled again for every head."""
-    part = net.nodes[-1] if isinstance(net, Growing) else net
-    return [part.body] if isinstance(part, Net) else list(part) if isinstance(part, nn.ModuleList) else [part]
+        steps = settings.epochs * count_steps(len(run.examples.labels), settings.batch_size)
+        run.schedule = method.make_schedule(run.optimizer, steps)
 
 
 def finish_epoch(run: Run) -> None:
-    for buffer in run.net.buffers() if run.hardware.processes > 1 else []:
-        run.hardware.agree(buffer)  # each process has its own BN averages, and the first one's are kept
-    # Under fp16 a loss that is never finite leaves the weights alone, and halves the scale at every step.
-    if not torch.stack([p.detach().sum() for p in run.parameters]).isfinite().all() or run.scaler.get_scale() < 1e-6:
+    for buffer in run.net.buffers():
+        run.hardware.agree(buffer)  # Processes that share the run have their own BN averages. The first one's are kept.
+    finite = torch.stack([p.detach().sum() for p in run.parameters]).isfinite().all()
+    # Under fp16, a loss that is never finite leaves the weights alone, and halves the scale at every step.
+    if not finite or run.scaler.get_scale() < 1e-6:
         raise Diverged(f"diverged in epoch {run.epoch + 1} of task {run.t + 1}; try a lower --lr")
+    run.epochs_done += 1
 
 
-# Tests and measurements
-
-
-@contextmanager
-def _testing(method: Method) -> Iterator[None]:
-    """Evaluation mode for the network and the method's own layers, and then each layer's mode as it was."""
+def fit(
+    method: Method,
+    saved: dict[str, Any] | None = None,
+    save: Callable[[dict[str, Any]], None] | None = None,
+    progress: Callable[[float], object] | None = None,
+    measures: Sequence["Measure"] = (),
+) -> list[list[float]]:
+    """Run the loop to its end, from the start or from a checkpoint given to `save`. Returns the accuracy matrix."""
     run = method.run
-    nets = [run.net, *(held for held in vars(method).values() if isinstance(held, nn.Module))]
-    modes = {module: module.training for net in nets for module in net.modules()}
-    eager = torch.compiler.set_stance("force_eager") if run.hardware.compiler else nullcontext()
-    try:
-        with eager, _snapshots._same_draws(run.hardware.device):
-            for net in nets:
-                net.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-        torch.clear_autocast_cache()  # or a step that is under way would take weights that were cast with no gradient
+    checks.check_pairing(type(method), vars(method), type(run.net), run.benchmark.scenario)
+    recording.follow(method, train(method), saved, save, progress, measures)
+    return run.accuracy
+
+
+# ---- Tests and metrics, in percent ----
 
 
 @torch.no_grad()
 def evaluate(method: Method, task: Task) -> float:
-    """Test accuracy in percent. It changes nothing, so a method may call it at any step.
-
-    Processes that share the run share the images, and each image counts once.
-    """
+    """Test accuracy. It changes nothing, so a method may call it at any step."""
     run = method.run
-    if task.offset > run.task.offset or (isinstance(run.net, Growing) and task.head >= len(run.net.nodes)):
+    if task.offset > run.task.offset or (isinstance(run.net, models.Growing) and task.head >= len(run.net.nodes)):
         raise InputError(f"At task {run.t + 1} the network has no outputs for a later task yet. Test the tasks so far.")
     counts = torch.zeros(2, dtype=torch.long, device=run.hardware.device)
-    with _testing(method):
+    with testing(method):
         for batch in run.feed.in_order(run.feed.examples([task], test=True), shard=True):
             if len(batch.y):
                 with run.hardware.autocast():
@@ -432,100 +454,40 @@ def evaluate(method: Method, task: Task) -> float:
     return 100 * correct / len(task.test)
 
 
-def _measure(method: Method, measures: Sequence["Measure"], position: float) -> None:
-    for measure in measures:
-        with _graph(method).undone(), _testing(method):
-            value = measure.function(method)
-        curve = method.run._curves.setdefault(measure.name, [])
-        if value is not None:
-            curve.append([round(position, 6), _number(value, measure.name)])
+Matrix = Sequence[Sequence[float]]  # [t][i] is the accuracy on task i after learning task t
 
 
-def _number(value: Any, name: str) -> float:
-    try:
-        return float(value.detach() if isinstance(value, Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError(f"The measure {name!r} gave a {type(value).__name__}. Return one number, or None.") from None
+def average_accuracy(accuracy: Matrix) -> float:
+    return fmean(accuracy[-1])
 
 
-def _add_result(run: Run, name: str, value: Any) -> None:
-    run._results.setdefault(name, []).append(value)
-    run.log[name] = copy.deepcopy(run._results[name])
+def learning_accuracy(accuracy: Matrix) -> float:
+    return fmean(row[-1] for row in accuracy)
 
 
-def _log_loss(run: Run, losses: list[tuple[Tensor, int]], images: int, position: float) -> None:
-    """The epoch's mean over images. A method that never calls `run.backward` has none."""
-    values = torch.stack([loss.float().reshape(()) for loss, _ in losses]).tolist() if losses else []
-    total = sum(value * size for value, (_, size) in zip(values, losses, strict=True))
-    total, steps = run.hardware.sum(torch.tensor([float(total), len(losses)], device=run.hardware.device)).tolist()
-    if steps:
-        run._curves.setdefault("epoch_loss", []).append([round(position, 6), float(f"{total / images:.5g}")])
+def forgetting(accuracy: Matrix) -> float:
+    """How far each task but the last ends below its best earlier accuracy."""
+    drops = [max(row[i] for row in accuracy[i:-1]) - accuracy[-1][i] for i in range(len(accuracy) - 1)]
+    return fmean(drops) if drops else 0.0
 
 
-def log_batch_norm(run: Run) -> None:
-    """Keep the first BN layer after each task, so that its figures need no run of their own."""
-    layer = next((m for m in run.net.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)), None)
-    if layer is not None and isinstance(run.net, Net) and layer.affine and layer.track_running_stats:
-        names = {"mean": "running_mean", "variance": "running_var", "scale": "weight", "shift": "bias"}
-        values = {name: [float(f"{v:.4g}") for v in getattr(layer, key).tolist()] for name, key in names.items()}
-        _add_result(run, "batch_norm", values)
+def backward_transfer(accuracy: Matrix) -> float:
+    """How far each task but the last ends above its accuracy when it was learned."""
+    gains = [accuracy[-1][i] - accuracy[i][i] for i in range(len(accuracy) - 1)]
+    return fmean(gains) if gains else 0.0
 
 
-# Checkpoints
+def final_accuracy(accuracy: Matrix, sizes: Sequence[int]) -> float:
+    """Over all test images, of which task i has `sizes[i]`."""
+    return fmean(accuracy[-1], sizes[: len(accuracy[-1])])
 
 
-def _graph(method: Method) -> Any:
-    """The objects that the method leads to. Our own `examples` is called again after a resume, and a user's is not."""
-    run = method.run
-    if run._graph is None or run._graph.root is not method:
-        constant = [run.benchmark, run.hardware, *(split.images for t in run.tasks for split in (t.train, t.test))]
-        left_out: dict[int, Sequence[str]] = {id(run): ["scaler", "_graph", "_unholdable"]}
-        if type(method).examples.__module__ in ("common", "methods"):
-            left_out = {id(run): [*left_out[id(run)], "_examples"], id(method): method._caches}
-        run._graph = _snapshots._Graph(method, constant, left_out, run.hardware.device)
-    return run._graph
+def incremental_accuracy(accuracy: Matrix, sizes: Sequence[int]) -> float:
+    """The mean, over every task and the first too, of the accuracy on all test images seen by then."""
+    return fmean(final_accuracy([row], sizes) for row in accuracy)
 
 
-def checkpoint(method: Method, epochs_done: int = 0) -> dict[str, Any]:
-    """A resume needs only "objects". The weights, the state and the log also stand by name, for readers."""
-    run = method.run
-    return {
-        "objects": _graph(method).capture(),
-        "net": _snapshots._if_plain(run.net.state_dict()),
-        "method": _snapshots._if_plain(method.state),
-        "log": _snapshots._as_json(run.log | run._results),
-        "epoch": epochs_done,
-        "within": {"scaler": run.scaler.state_dict()} if epochs_done else None,
-    }
-
-
-def _save(method: Method, save: Callable[[dict[str, Any]], None], epochs_done: int = 0) -> None:
-    try:
-        save(checkpoint(method, epochs_done))
-    except _snapshots._Unholdable as error:
-        if not method.run._unholdable:
-            method.run._unholdable = f"{type(method).__name__}: {error}"
-            _say_once(
-                f"{method.run._unholdable}. While that is so nothing is saved, and a stopped run starts over. "
-                "Keep tensors, numbers, layers and optimisers in the method's attributes."
-            )
-
-
-def restore(method: Method, saved: dict[str, Any]) -> tuple[int, dict[str, Any] | None]:
-    """Take what `checkpoint` kept out of `saved`, so that no second copy of the weights stays in memory."""
-    run, weights, state, log = method.run, saved.pop("net"), saved.pop("method"), saved.pop("log")
-    if "objects" in saved:
-        del weights, state
-        _graph(method).revive(saved.pop("objects"))
-    else:  # format 1
-        run.net.load_state_dict(weights)
-        run.hardware.place(run.net)
-        method.state, run.log = state, log
-        run._results = {name: copy.deepcopy(log[name]) for name in ("accuracy", "batch_norm") if name in log}
-    return saved.pop("epoch"), saved.pop("within")
-
-
-# What a script declares
+# ---- What a script declares ----
 
 Value = tuple[float, float | None]  # in percent: the mean, and its spread if there is one
 Summary = dict[str, Any]  # what OUT/<name>.json holds
@@ -542,7 +504,7 @@ class Published(NamedTuple):
 @dataclass(frozen=True)
 class Row:
     name: str
-    model: Callable[..., nn.Module]
+    model: models.Model
     training: Training
     published: Published | None = None
     benchmark: Benchmark = SPLIT_CIFAR100
@@ -562,15 +524,12 @@ class Claim(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """A number of your own, from `function(method)` after each task or `every` so many steps. None is no value.
-
-    Whatever the function changes is undone. `reduce` turns a run's values into its column, and None gives no column.
-    """
+    """A number of your own, from `function(method)`. None is no value. Whatever the function changes is undone."""
 
     name: str
     function: Callable[[Method], Any]
-    every: int | None = None
-    reduce: Callable[[list[float]], float] | None = fmean
+    every: int | None = None  # so many steps, in place of after each task
+    reduce: Callable[[list[float]], float] | None = fmean  # turns a run's values into its column; None gives none
     percent: bool = False  # it is in points of accuracy, so a claim gets the margins of one
     best: Callable[..., float] | None = None  # max or min, which LaTeX sets in bold
 
@@ -594,7 +553,7 @@ class Table:
     claims: Sequence[Claim] = ()
     quick: dict[str, Any] = field(default_factory=dict)  # the flags that --preset quick stands for
     figures: Sequence[Callable[[Summary], dict[str, Any]]] = ()
-    columns: Sequence[str | Column] = ()  # "features", or a name in `report.LABELS`
+    columns: Sequence[str | Column] = ()  # "features", or a metric such as "final_accuracy"
     grid: Mapping[str, Sequence[float]] | None = None  # for --search, in place of the grids of Architecture Matters
     search_tasks: int | None = None
     measures: Sequence[Measure] = ()
@@ -612,26 +571,22 @@ def backbone_row(
     name: str, backbone: str, training: Training, pretrained: bool = True, frozen: bool = False, **more: Any
 ) -> Row:
     """A row for a network of torchvision or timm, at its own input size and standardisation. `more` is for `Row`."""
-    benchmark = replace(more.pop("benchmark", SPLIT_CIFAR100), **_backbones._input_of(backbone))
-    model = partial(_backbones._network, name=backbone, frozen=frozen)
+    benchmark = replace(more.pop("benchmark", SPLIT_CIFAR100), **weights.input_of(backbone))
+    model = partial(models.backbone_net, name=backbone, frozen=frozen)
     return Row(name, model, training, benchmark=benchmark, weights=backbone if pretrained else None, **more)
 
 
-# One row from Python
+# ---- One row from Python ----
 
 
-@cache
-def _load_weights(name: str, backbone: str | None) -> dict[str, Tensor] | None:
-    return _backbones._load(backbone, name) if backbone else _weights.load(name)
+def backbone_of(row: Row) -> str | None:
+    """The name that `backbone_row` was given."""
+    function, _, keywords = unbind(row.model)
+    return keywords["name"] if function is models.backbone_net else None
 
 
-def _weights_of(row: Row) -> dict[str, Tensor] | None:
-    function, _, keywords = _unbind(row.model)
-    return _load_weights(row.weights or "none", keywords["name"] if function is _backbones._network else None)
-
-
-def _model_of(row: Row) -> Callable[..., nn.Module]:
-    return partial(row.model, pretrained=_weights_of(row)) if row.weights else row.model
+def model_of(row: Row) -> models.Model:
+    return partial(row.model, pretrained=weights.load(row.weights, backbone_of(row))) if row.weights else row.model
 
 
 @dataclass
@@ -652,18 +607,13 @@ class Result:
 
 
 def _start(row: Row, seed: int, data_dir: str | Path, hardware: Hardware) -> Method:
-    sets = _reader(Path(data_dir).expanduser(), None, hardware.device)(row.benchmark)
-    for remark in (remark for data in sets for remark in data.remarks if data.name.endswith("/")):
-        _say_once(remark)
-
-    def model(shape: tuple[int, int, int], heads: list[int]) -> nn.Module:
-        net = _model_of(row)(shape, heads)
-        with _checks._naming(row):
-            _checks._check_network(net)
-        return net
-
-    run = make_run(model, row.benchmark, row.training, sets, seed, hardware)
-    _checks._check_tasks(row, run.tasks, head_sizes(run.tasks))
+    sets = sources.reader(Path(data_dir).expanduser(), None, hardware.device)(row.benchmark)
+    for data in sets:
+        for remark in data.remarks:
+            say_once(remark)
+    with checks.naming(row):
+        run = make_run(model_of(row), row.benchmark, row.training, sets, seed, hardware)
+        checks.check_stream(row, len(run.tasks), head_sizes(run.tasks))
     return row.method(run)
 
 
@@ -671,26 +621,25 @@ def learn(
     row: Row, seed: int = 0, data_dir: str | Path = "data", measures: Sequence[Measure] = (), threads: int | None = None
 ) -> Result:
     """Train a row as its script would, on the device that Accelerate picks. Nothing is stored."""
-    _checks._check_row(row)
-    method = _start(row, seed, data_dir, choose_hardware(Accelerator(), threads, data_parallel=False))
+    checks.check_row(row)
+    method = _start(row, seed, data_dir, choose_hardware(Accelerator(), threads))
     with tqdm(desc=row.name, total=1000, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", mininterval=1) as bar:
-        train(method, progress=lambda done: bar.update(int(1000 * done) - bar.n), measures=measures)
-        bar.update(1000 - bar.n)
+        fit(method, progress=lambda done: bar.update(int(1000 * done) - bar.n), measures=measures)
     run = method.run
-    return Result(run.net, run._results["accuracy"], [list(task.names) for task in run.tasks], run._curves, method)
+    return Result(run.net, run.accuracy, [list(task.names) for task in run.tasks], run.curves, method)
 
 
 def load_network(path: str | Path, row: Row, data_dir: str | Path | None = None) -> Result:
     """What --save-models wrote for `row`. With `data_dir`, the result can `test()` the network again."""
-    row, about, state = _networks._read(Path(path), row)
-    _checks._check_row(row)
+    row, about, state = networks.read(Path(path), row)
+    checks.check_row(row)
     if data_dir is None:
-        net, method = _model_of(row)(row.benchmark.shape, about["heads"]), None
-    else:
-        method = _start(row, about["seed"], data_dir, Hardware(Accelerator().device, about["precision"]))
-        net, method.run.t = method.run.net, len(method.run.tasks) - 1
-        if [list(task.names) for task in method.run.tasks] != about["classes"]:
-            raise InputError(f"{path} was trained on other classes than {data_dir} gives. Name the same data.")
-    _networks._fill(net, state, Path(path))
-    net = method.run.hardware.place(net) if method else net
-    return Result(net.eval(), about["accuracy"], about["classes"], method=method)
+        net = networks.fill(model_of(row)(row.benchmark.shape, about["heads"]), state, Path(path))
+        return Result(net, about["accuracy"], about["classes"])
+    method = _start(row, about["seed"], data_dir, Hardware(Accelerator().device, about["precision"]))
+    run = method.run
+    run.t = len(run.tasks) - 1
+    if [list(task.names) for task in run.tasks] != about["classes"]:
+        raise InputError(f"{path} was trained on other classes than {data_dir} gives. Name the same data.")
+    run.hardware.place(networks.fill(run.net, state, Path(path)))
+    return Result(run.net, about["accuracy"], about["classes"], method=method)

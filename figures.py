@@ -14,9 +14,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-import store
 from common import Summary
-from variations import _text, _words
+from continual_tables.messages import as_text, as_words
+from continual_tables.storage import store
+
+__all__ = ["COLOURS", "against_parameters", "bars", "batch_norm", "canvas", "finished", "grown_trees", "over_tasks"]
 
 Rows = list[dict[str, Any]]
 STYLE: Any = {
@@ -168,22 +170,22 @@ def bars(summary: Summary, name: str = "bars") -> dict[str, Figure]:
     return {name: figure}
 
 
-def _against_settings(summary: Summary) -> dict[str, Figure]:
+def against_settings(summary: Summary) -> dict[str, Figure]:
     """Accuracy and forgetting against each name that --set varies, with a line for each choice of the rest."""
     rows, figures = finished(summary), {}
-    for axis in rows[0]["set"] if rows else []:
-        values = list(dict.fromkeys(_text(row["set"][axis]) for row in rows))
+    for axis in dict.fromkeys(name for row in rows for name in row["set"]):
+        values = list(dict.fromkeys(as_text(row["set"][axis]) for row in rows))
         numeric = all(type(row["set"][axis]) in (int, float) for row in rows)
         place = {value: float(value) if numeric else number for number, value in enumerate(values)}
         lines: dict[str, Rows] = {}
-        for row in sorted(rows, key=lambda row: place[_text(row["set"][axis])]):
+        for row in sorted(rows, key=lambda row: place[as_text(row["set"][axis])]):
             rest = {name: value for name, value in row["set"].items() if name != axis}
-            lines.setdefault(", ".join([row["of"], *_words(rest)]), []).append(row)
+            lines.setdefault(", ".join([row["of"], *as_words(rest)]), []).append(row)
         figure, [axes] = canvas(rows, 8.5, max(3.2, 0.8 + 0.18 * len(lines)), across=2)
         for panel, metric in zip(axes, ("average_accuracy", "forgetting"), strict=True):
             drawn = []
             for n, members in enumerate(lines.values()):
-                x = [place[_text(row["set"][axis])] for row in members]
+                x = [place[as_text(row["set"][axis])] for row in members]
                 mean, spread = (np.array([row[metric][part] for row in members], float) for part in ("mean", "std"))
                 drawn.append(panel.errorbar(x, mean, np.nan_to_num(spread), **_style(n))[0])
             if numeric and 0 < 4 * min(place.values()) <= max(place.values()):
@@ -196,31 +198,25 @@ def _against_settings(summary: Summary) -> dict[str, Figure]:
     return figures
 
 
-def _curves(summary: Summary) -> dict[str, Figure]:
+def curves(summary: Summary) -> dict[str, Figure]:
     """The training loss and each measure across the tasks, as the mean over a row's seeds."""
-    names = list(
-        dict.fromkeys(name for row in finished(summary) for run in row["runs"] for name in run.get("curves", {}))
-    )
-    figures = {}
+    rows, figures = finished(summary), {}
+    names = list(dict.fromkeys(name for row in rows for run in row["runs"] for name in run["curves"]))
     for name in names:
-        curves: dict[str, dict[float, list[float]]] = {}
-        for row in finished(summary):
-            for position, value in (point for run in row["runs"] for point in run.get("curves", {}).get(name, [])):
-                curves.setdefault(row["name"], {}).setdefault(position, []).append(np.nan if value is None else value)
-        if max(map(len, curves.values()), default=0) < 2:
+        lines: dict[str, dict[float, list[float]]] = {}
+        for row in rows:
+            for position, value in (point for run in row["runs"] for point in run["curves"].get(name, [])):
+                lines.setdefault(row["name"], {}).setdefault(position, []).append(np.nan if value is None else value)
+        if max(map(len, lines.values()), default=0) < 2:
             continue
-        figure, [[axes]] = canvas(
-            [r for r in finished(summary) if r["name"] in curves], 7.5, max(3.4, 0.8 + 0.18 * len(curves))
-        )
-        for n, points in enumerate(curves.values()):
-            x = sorted(points)
-            axes.plot(
-                x, [np.mean(points[at]) for at in x], linewidth=1, markersize=3 if len(x) < 40 else 0, **_style(n)
-            )
+        figure, [[axes]] = canvas([row for row in rows if row["name"] in lines], 7.5, max(3.4, 0.8 + 0.18 * len(lines)))
+        for n, points in enumerate(lines.values()):
+            x, means = sorted(points), [np.mean(points[at]) for at in sorted(points)]
+            axes.plot(x, means, linewidth=1, markersize=3 if len(x) < 40 else 0, **_style(n))
         loss = name == "epoch_loss"
         axes.set(xlabel="Tasks learned", ylabel="Mean training loss of an epoch" if loss else name, xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        _legend(axes, axes.lines, list(curves))
+        _legend(axes, axes.lines, list(lines))
         figures["loss" if loss else f"curve-{_file_part(name, names)}"] = figure
     return figures
 
@@ -311,10 +307,7 @@ def grown_trees(summary: Summary) -> dict[str, Figure | str]:
 
 
 def write(
-    makers: Sequence[Callable[[Summary], dict[str, Any]]],
-    summary: Summary,
-    out: Path,
-    formats: Sequence[str] = ("png", "pdf"),
+    makers: Sequence[Callable], summary: Summary, out: Path, formats: Sequence[str] = ("png", "pdf")
 ) -> list[str]:
     """Save each figure in every format. Returns the names of the pictures in the first."""
     names, stems = [], set()

@@ -2,24 +2,28 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from itertools import zip_longest
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from batches import Batch, Examples, _marked, _steps
-from common import Method, Run, _testing
-from hardware import _is_stock, flat_gradient
-from memory import Buffer, _Draw, spread
-from models import Discriminant, Net, Tree
+from common import Method, Run
+from continual_tables.data.sources import Split, rank_in_group
+from continual_tables.device.batches import Batch, Choice, Examples, count_steps, rows_of, with_rows
+from continual_tables.device.hardware import flat_gradient, set_gradient
+from continual_tables.messages import InputError
+from continual_tables.storage.snapshots import testing
+from models import BATCH_NORMS, Net
 
-_Ahead = tuple[Tensor | None, Sequence[_Draw]]  # the stored labels that the draws were made for, and the draws
+__all__ = [
+    "AGEM", "EWC", "Buffer", "Cumulative", "FitDiscriminant", "Grow", "GrowAnnealed", "GrowTree", "Joint", "LwF",
+    "Replay",
+]  # fmt: skip
+
+# ---- Upper bounds ----
 
 
 class Cumulative(Method):
@@ -36,13 +40,16 @@ class Joint(Cumulative):
         return [len(self.run.tasks) - 1]
 
 
+# ---- Penalties ----
+
+
 def _shared_parameters(method: Method) -> dict[str, nn.Parameter]:
     """Those that this task and the next both train. A task's own head is never trained again, so it needs no anchor."""
     run = method.run
     named = {name: p for name, p in run.net.named_parameters() if p.requires_grad}
     x = torch.zeros(2, *run.feed.shape, device=run.hardware.device)
     for task in (run.task, run.tasks[(run.t + 1) % len(run.tasks)]):
-        with _testing(method):
+        with testing(method):
             total = method.logits(x, task.head).sum()
         if not (named and total.requires_grad):
             return {}
@@ -56,15 +63,19 @@ def fisher(method: Method, images: int) -> dict[str, Tensor]:
     run = method.run
     chosen = run.task.train[torch.randperm(len(run.task.train), generator=run.feed.rng)[:images]]
     named = _shared_parameters(method)
-    sums = {name: torch.zeros_like(parameter) for name, parameter in named.items()}
     if not named:
         return {}
+    sums = {name: torch.zeros_like(parameter) for name, parameter in named.items()}
+
+    def add(image: Choice) -> None:
+        x = image["x"][None].contiguous(memory_format=run.feed.layout)
+        loss = F.cross_entropy(method.logits(x, run.task.head), image["y"][None])
+        gradients = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
+        torch._foreach_addcmul_(list(sums.values()), gradients, gradients)
+
     for batch in run.feed.in_order(run.feed.examples([replace(run.task, train=chosen)]), shard=True):
-        for x, y in zip(batch.x[:, None], batch.y[:, None], strict=True):
-            loss = F.cross_entropy(method.logits(x, batch.head), y)
-            gradients = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
-            for total, gradient in zip(sums.values(), gradients, strict=True):
-                total.addcmul_(gradient, gradient)
+        for image in rows_of({"x": batch.x, "y": batch.y}):
+            add(image)
     return {name: total.copy_(run.hardware.sum(total.contiguous())) / len(chosen) for name, total in sums.items()}
 
 
@@ -95,6 +106,168 @@ class EWC(Method):
                 self.state[name] = (weight + new, anchor.lerp(now, (new / (weight + new)).nan_to_num(0)))
 
 
+def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """The mean over images of KL(teacher ‖ student), both softened by `temperature`."""
+    student, teacher = ((logits.float() / temperature).log_softmax(1) for logits in (student, teacher))
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+def _shares_body(net: nn.Module) -> bool:
+    """Whether one pass through `net.body` serves every head."""
+    return type(net).forward is Net.forward and not (net._forward_hooks or net._forward_pre_hooks)
+
+
+def _look_up(by_flip: Tensor, choice: Choice) -> Tensor:
+    """A batch's rows in a cache that holds the plain images and then, if the task has them, the mirrored ones."""
+    return by_flip[choice["mirrored"].long() if "mirrored" in choice else 0, choice["index"]]
+
+
+@dataclass
+class LwF(Method):
+    """Learning without forgetting: on the new images, every old head must answer as it did before this task.
+
+    Where a task's images come back unchanged, the teacher sees each image and flip once, not once an epoch.
+    """
+
+    strength: float = 1.0
+    temperature: float = 1.0
+    teacher: Any = field(default=None, init=False)
+    _answers: Tensor | None = field(default=None, init=False)  # the teacher's, by flip and image
+    left_out_of_checkpoints = ("_answers",)
+
+    def end(self) -> None:
+        super().end()
+        self.teacher, self._answers = copy.deepcopy(self.run.net).eval().requires_grad_(False), None
+
+    def _known(self) -> dict[int, int]:
+        """Each old head, and how many of its outputs have been taught."""
+        return {old.head: old.offset + old.classes for old in self.run.tasks[: self.run.t]}
+
+    def _ask(self, x: Tensor) -> Tensor:
+        """The teacher's logits for all that is known, head after head."""
+        teacher, known = self.teacher, self._known()
+        features = teacher.body(x) if _shares_body(teacher) else None
+        logits = [teacher(x, head) if features is None else teacher.heads[head](features) for head in known]
+        return torch.cat([each[:, :classes] for each, classes in zip(logits, known.values(), strict=True)], 1)
+
+    def examples(self) -> Examples:
+        run, examples = self.run, super().examples()
+        if self.teacher is None or type(self) is not LwF:  # A subclass may change the teacher or the batches.
+            return examples
+        by_batch = any(isinstance(m, BATCH_NORMS) and m.running_mean is None for m in self.teacher.modules())
+        if _unchanging(run, examples) and not by_batch and run.training.epochs > 2 * run.hardware.processes:
+            passes = [run.feed.in_order(examples, mirror=mirror) for mirror in _flips(run)]
+            with run.hardware.autocast():
+                self._answers = torch.stack([torch.cat([self._ask(batch.x) for batch in each]) for each in passes])
+        return examples
+
+    def loss(self, batch: Batch) -> Tensor:
+        if self.teacher is None:
+            return super().loss(batch)
+        net, known = self.run.net, self._known()
+        if _shares_body(net):
+            features: list[Tensor] = []
+            with net.body.register_forward_hook(lambda _, inputs, output: features.append(output)):
+                loss = super().loss(batch)
+            logits = [net.heads[head](features[0]) for head in known]
+        else:  # A pass for each head, on copies of BN's statistics, so that they see the batch once.
+            loss, logits = super().loss(batch), []
+            for head in known:
+                buffers = {name: buffer.clone() for name, buffer in net.named_buffers()}
+                logits.append(torch.func.functional_call(net, buffers, (batch.x, head)))
+        if self._answers is not None and batch.origin and batch.origin.x is batch.x:
+            before = _look_up(self._answers, batch.origin.choice)
+        else:
+            before = self._ask(batch.x)
+        for now, then in zip(logits, before.split(list(known.values()), 1), strict=True):
+            loss = loss + self.strength * distillation(now[:, : then.shape[1]], then, self.temperature)
+        return loss
+
+
+def _flips(run: Run) -> list[bool]:
+    return [False, True] if run.task.flip else [False]
+
+
+def _unchanging(run: Run, examples: Examples) -> bool:
+    """Whether every epoch shows the same images, mirrored or not, so that what is frozen need see them only once."""
+    return isinstance(examples.images, Tensor) and not (run.benchmark.crop_padding or run.benchmark.augment)
+
+
+# ---- Memories ----
+
+
+def spread(groups: Tensor, count: int, rng: torch.Generator) -> Tensor:
+    """`count` random positions, as evenly over the values of `groups` as their sizes allow."""
+    order = torch.randperm(len(groups), generator=rng)
+    return order[rank_in_group(groups.cpu()[order]).argsort(stable=True)[:count]]
+
+
+@dataclass
+class Buffer:
+    """`buffer["labels"]` is a field, with a row for each image. So are "images", "heads", "tasks" and your own."""
+
+    run: Run
+    fields: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.fields.get("labels", ()))
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.fields[name]
+
+    def _names(self) -> list[str]:
+        """`fields` may be a method's whole state."""
+        rows = self.fields["labels"].shape[:1] if self.fields.get("labels") is not None else None
+        return [name for name, value in self.fields.items() if isinstance(value, Tensor) and value.shape[:1] == rows]
+
+    def add(self, images: Batch | Split, **own: Tensor) -> None:
+        """Store a batch, or a part of `run.task.train`, as it was before any augmentation."""
+        run, feed = self.run, self.run.feed
+        if isinstance(images, Split):
+            examples = feed.examples([replace(run.task, train=images)])
+            pixels, labels, head = feed.stored(examples), examples.labels, examples.heads
+        elif run.hardware.processes > 1:
+            raise InputError("No process sees the whole of a batch, so none can store it. Leave out --data-parallel.")
+        elif images.origin is None or (images.x is not images.origin.x and images.y is not images.origin.y):
+            raise InputError(
+                "A buffer cannot tell whose images a batch has once its x and y are both replaced. Add it before."
+            )
+        else:
+            pixels = feed.resized(feed.pixels(images.origin.examples, images.origin.choice))
+            labels, head = images.y, images.head
+        new = {"images": pixels, "labels": labels, "heads": torch.zeros_like(labels) + head}
+        new["tasks"] = torch.full_like(labels, run.t)
+        new["flips"] = torch.full_like(labels, run.task.flip, dtype=torch.bool)
+        new = {name: value.detach().to(run.hardware.device) for name, value in (new | own).items()}
+        self.fields.update({name: torch.cat([self[name], v]) for name, v in new.items()} if len(self) else new)
+
+    def keep(self, positions: Tensor) -> None:
+        """Drop every other image."""
+        self.fields.update({name: self[name][positions] for name in self._names()})
+
+    def sample(self, count: int) -> tuple[Batch, dict[str, Tensor]]:
+        """At most `count` random images as a training batch, augmented as any other, and their fields."""
+        [drawn] = self.draw(1, count).to(self.run.hardware.device)
+        positions = self.run.hardware.shard(drawn[0])
+        return self.recall(drawn), {name: self[name][positions] for name in self._names()}
+
+    def draw(self, steps: int, count: int, groups: Tensor | None = None) -> Tensor:
+        """For each step, `count` positions and which of them to mirror. With `groups`, they are spread over those."""
+        rng, drawn = self.run.feed.rng, []
+        for _ in range(steps):
+            chosen = torch.randperm(len(self), generator=rng)[:count] if groups is None else spread(groups, count, rng)
+            drawn.append(torch.stack([chosen, torch.rand(len(chosen), generator=rng) < 0.5]))
+        return torch.stack(drawn)
+
+    def recall(self, drawn: Tensor) -> Batch:
+        """This process's part of the training batch for one step of `draw`."""
+        positions, mirrored = map(self.run.hardware.shard, drawn)
+        pixels = self["images"].index_select(0, positions)
+        x = self.run.feed.prepare(pixels, mirrored.bool() & self["flips"][positions], training=True)
+        head = self["heads"][positions] if self.run.benchmark.scenario == "task" else 0
+        return Batch(x, self["labels"][positions], head, drawn.shape[1])
+
+
 @dataclass
 class Memory(Method):
     """Keeps at most `budget` images in all and `per_task` of one task, balanced over the classes seen."""
@@ -114,76 +287,36 @@ class Memory(Method):
         classes = buffer["labels"] * len(run.tasks) + buffer["tasks"]
         buffer.keep(spread(classes, self.budget or len(classes), run.feed.rng))
 
-    def recall(self, chosen: Tensor) -> Batch:
-        """A batch of the stored images at these positions."""
-        return self._buffer._batch(self._buffer._draw(lambda: chosen, 1)[0])
 
-    def _draw_ahead(self, examples: Examples, choose: Callable[[], Tensor]) -> _Ahead:
-        """An epoch's recalls, so that no step copies from the host. A `recall` of one's own is asked step by step."""
-        if not len(self._buffer) or type(self).recall is not Memory.recall:
-            return None, []
-        return self.state["labels"], self._buffer._draw(
-            choose, _steps(len(examples.labels), self.run.training.batch_size)
-        )
-
-    def _recall(self, ahead: _Ahead, step: int, choose: Callable[[], Tensor]) -> Batch:
-        labels, draws = ahead
-        unchanged = labels is self.state["labels"] and step < len(draws)
-        return self._buffer._batch(draws[step]) if unchanged else self.recall(choose())
+def join(new: Batch, old: Batch) -> Batch:
+    """One batch of both."""
+    head = new.head
+    if isinstance(new.head, Tensor) or isinstance(old.head, Tensor) or new.head != old.head:
+        head = torch.cat([torch.zeros_like(batch.y) + batch.head for batch in (new, old)])
+    return Batch(torch.cat([new.x, old.x]), torch.cat([new.y, old.y]), head, new.total + old.total, new.origin)
 
 
 class Replay(Memory):
     """Experience replay: each batch is joined by as many stored images, and the loss is the mean over both."""
 
-    def batches(self, examples: Examples) -> Iterator[Batch]:
-        def choose() -> Tensor:
-            return torch.randperm(len(self._buffer), generator=self.run.feed.rng)[: self.run.training.batch_size]
+    def draw_epoch(self, examples: Examples) -> list[Choice]:
+        blocks, size = super().draw_epoch(examples), self.run.training.batch_size
+        if not len(self._buffer):
+            return blocks
+        return with_rows(blocks, "replayed", self._buffer.draw(count_steps(len(examples.labels), size), size))
 
-        batches, ahead = super().batches(examples), self._draw_ahead(examples, choose)
-        for step, new in enumerate(batches):
-            yield _join(new, self._recall(ahead, step, choose)) if len(self._buffer) else new
-
-
-def _join(*batches: Batch) -> Batch:
-    heads, used = [], []
-    for _, y, head, _ in batches:
-        if isinstance(head, int):
-            head = _marked(torch.full_like(y, head), [head] if len(y) else [])
-        heads.append(head)
-        used += head._used if hasattr(head, "_used") else head.unique().tolist()
-    x, y = torch.cat([batch.x for batch in batches]), torch.cat([batch.y for batch in batches])
-    return Batch(x, y, _marked(torch.cat(heads), used), sum(batch.total for batch in batches))
+    def make_batch(self, examples: Examples, choice: Choice) -> Batch:
+        batch = super().make_batch(examples, choice)
+        return join(batch, self._buffer.recall(choice["replayed"])) if "replayed" in choice else batch
 
 
-def _projection(gradient: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-    """`project` with no branch, and whether the two agree."""
-    direction = reference / reference.abs().max().clamp_min(1e-30)
-    agreement = gradient @ direction
-    return gradient - agreement.clamp_max(0) / (direction @ direction).clamp_min(1e-30) * direction, agreement >= 0
-
-
-def project(gradient: Tensor, reference: Tensor) -> Tensor | None:
-    """`gradient` without its part against `reference`, or None if they agree.
+def project(gradient: Tensor, reference: Tensor) -> Tensor:
+    """`gradient` without its part against `reference`, if it has one.
 
     A common loss scale carries through. An overflow gives NaN, so that the scaler skips the step and lowers the scale.
     """
-    projected, agree = _projection(gradient, reference)
-    return None if agree else projected
-
-
-def _undo_step_if(condition: Tensor, run: Run, parameters: list[nn.Parameter]) -> None:
-    """After the coming step, put these parameters and their momentum back if `condition`, which stays unread."""
-
-    def held(parameter: nn.Parameter) -> list[Tensor]:
-        return [parameter.data, *run.optimizer.state[parameter].values()]
-
-    def undo() -> None:
-        for parameter, olds in zip(parameters, before, strict=True):
-            for now, old in zip_longest(held(parameter), olds, fillvalue=0):  # Adam's state starts from zero
-                now.copy_(torch.where(condition, old, now))  # type: ignore[union-attr,arg-type]
-
-    before = [[tensor.clone() for tensor in held(parameter)] for parameter in parameters]
-    run._after_update.append(undo)
+    direction = reference / reference.abs().max().clamp_min(1e-30)
+    return gradient - (gradient @ direction).clamp_max(0) / (direction @ direction).clamp_min(1e-30) * direction
 
 
 @dataclass
@@ -191,133 +324,36 @@ class AGEM(Memory):
     """Averaged GEM. The reference batch has `reference_size` images, or the batch size, evenly from the past tasks."""
 
     reference_size: int | None = None
-    _ahead: _Ahead = field(default=(None, ()), init=False)
 
-    def _chooser(self) -> Callable[[], Tensor]:
-        tasks = cache(lambda: self.state["tasks"].cpu())
-        return lambda: spread(tasks(), self.reference_size or self.run.training.batch_size, self.run.feed.rng)
+    def _references(self, steps: int) -> Tensor:
+        return self._buffer.draw(steps, self.reference_size or self.run.training.batch_size, self.state["tasks"].cpu())
 
-    def batches(self, examples: Examples) -> Iterator[Batch]:
-        batches, self._ahead = super().batches(examples), self._draw_ahead(examples, self._chooser())
-        yield from batches
-        self._ahead = None, ()
+    def draw_epoch(self, examples: Examples) -> list[Choice]:
+        blocks, steps = super().draw_epoch(examples), count_steps(len(examples.labels), self.run.training.batch_size)
+        return with_rows(blocks, "reference", self._references(steps)) if len(self._buffer) else blocks
 
-    def backward(self, batch: Batch) -> None:
+    def backward(self, batch: Batch) -> Tensor | None:
         run = self.run
         if not len(self._buffer):
             return super().backward(batch)
-        super().backward(self._recall(self._ahead, run.step, self._chooser()))
+        drawn = batch.origin.choice.get("reference") if batch.origin else None
+        super().backward(
+            self._buffer.recall(self._references(1)[0].to(run.hardware.device) if drawn is None else drawn)
+        )
         reference, referred = flat_gradient(run.parameters), [p.grad is not None for p in run.parameters]
         for parameter in run.parameters:
             parameter.grad = None
-        super().backward(batch)
-        projected, agree = _projection(flat_gradient(run.parameters), reference)
-        if not reference.is_cpu and _is_stock(run.optimizer):
-            # Asking whether they agree would wait for the device. If they do, the old heads must be left alone.
-            old_heads = [p for p, used in zip(run.parameters, referred, strict=True) if used and p.grad is None]
-            _undo_step_if(agree, run, old_heads)
-        elif agree:
-            return
-        parts = projected.split([p.numel() for p in run.parameters])
-        for parameter, part, used in zip(run.parameters, parts, referred, strict=True):
-            if used or parameter.grad is not None:
-                parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter))
-
-
-def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """The mean over images of KL(teacher ‖ student), both softened by `temperature`."""
-    student, teacher = ((logits.float() / temperature).log_softmax(1) for logits in (student, teacher))
-    return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
-
-
-def _shares_body(net: nn.Module) -> bool:
-    """Whether one pass through `net.body` serves every head."""
-    return type(net).forward is Net.forward and not (net._forward_hooks or net._forward_pre_hooks)
-
-
-def _look_up(by_flip: Tensor, mirrored: Tensor | None, index: Tensor) -> Tensor:
-    """These images' rows in a cache that holds the plain images and then, if the task has them, the mirrored ones."""
-    return by_flip[0 if mirrored is None else mirrored[index].long(), index]
-
-
-@dataclass
-class LwF(Method):
-    """Learning without forgetting: on the new images, every old head must answer as it did before this task.
-
-    Where a task's images come back unchanged, the teacher sees each image and flip once, not once an epoch.
-    """
-
-    strength: float = 1.0
-    temperature: float = 1.0
-    teacher: nn.Module | None = field(default=None, init=False)
-    _answers: Tensor | None = field(default=None, init=False)  # the teacher's, by flip and image
-    _looked_up: tuple[Tensor, Tensor] | None = field(default=None, init=False)  # a batch's images, and their answers
-    _caches = ("_answers", "_looked_up")
-
-    def end(self) -> None:
-        super().end()
-        self.teacher = copy.deepcopy(self.run.net).eval().requires_grad_(False)
-        self._answers = self._looked_up = None
-
-    def _known(self) -> dict[int, int]:
-        """Each old head, and how many of its outputs have been taught."""
-        return {old.head: old.offset + old.classes for old in self.run.tasks[: self.run.t]}
-
-    def _ask(self, x: Tensor) -> Tensor:
-        """The teacher's logits for all that is known, head after head."""
-        teacher: Any = self.teacher
-        features, known = teacher.body(x) if _shares_body(teacher) else None, self._known()
-        logits = [teacher(x, head) if features is None else teacher.heads[head](features) for head in known]
-        return torch.cat([each[:, :classes] for each, classes in zip(logits, known.values(), strict=True)], 1)
-
-    def _worth_keeping(self, examples: Examples) -> bool:
-        run, feed = self.run, self.run.feed
-        if self.teacher is None or type(self) is not LwF:  # a subclass may change the teacher or the batches
-            return False
-        by_batch = any(isinstance(m, _BatchNorm) and m.running_mean is None for m in self.teacher.modules())
-        varies = by_batch or feed.crop_padding or feed.augment or not isinstance(examples.images, Tensor)
-        return not varies and run.training.epochs > 2 * run.hardware.processes
-
-    def examples(self) -> Examples:
-        run = self.run
-        if self.teacher is None and self.state.keys() == run.net.state_dict().keys():  # a checkpoint of format 1
-            self.teacher = copy.deepcopy(run.net).eval().requires_grad_(False)
-            self.teacher.load_state_dict(self.state, assign=True)
-        examples = super().examples()
-        if self._worth_keeping(examples):
-            passes = [run.feed.in_order(examples, mirror=mirror) for mirror in (False, True)[: 1 + run.task.flip]]
-            with run.hardware.autocast():
-                self._answers = torch.stack([torch.cat([self._ask(batch.x) for batch in each]) for each in passes])
-        return examples
-
-    def batches(self, examples: Examples) -> Iterator[Batch]:
-        run, answers = self.run, self._answers
-        if answers is None:
-            yield from super().batches(examples)
-            return
-        groups, mirrored, seed = run.feed._epoch(examples, run.training.batch_size)
-        for group, batch in zip(groups, run.feed.load(examples, groups, mirrored, seed), strict=True):
-            self._looked_up = batch.x, _look_up(answers, mirrored, run.hardware.shard(group))
-            yield batch
-
-    def loss(self, batch: Batch) -> Tensor:
-        if self.teacher is None:
-            return super().loss(batch)
-        net, known = self.run.net, self._known()
-        if _shares_body(net):
-            features: list[Tensor] = []
-            with net.body.register_forward_hook(lambda _, inputs, output: features.append(output)):
-                loss = super().loss(batch)
-            logits = [net.heads[head](features[0]) for head in known]
-        else:  # a pass for each head, on copies of BN's statistics so that they see the batch once
-            loss, logits = super().loss(batch), []
-            for head in known:
-                buffers = {name: buffer.clone() for name, buffer in net.named_buffers()}
-                logits.append(torch.func.functional_call(net, buffers, (batch.x, head)))
-        before = self._looked_up[1] if self._looked_up and self._looked_up[0] is batch.x else self._ask(batch.x)
-        for now, then in zip(logits, before.split(list(known.values()), 1), strict=True):
-            loss = loss + self.strength * distillation(now[:, : then.shape[1]], then, self.temperature)
+        loss = super().backward(batch)
+        gradient = flat_gradient(run.parameters)
+        projected = project(gradient, reference)
+        # If the two agree, the old heads get a gradient of zero. Only of a `Net` does the step then leave them alone.
+        if isinstance(run.net, Net) or not torch.equal(projected, gradient):
+            used = [before or p.grad is not None for p, before in zip(run.parameters, referred, strict=True)]
+            set_gradient(run.parameters, projected, used)
         return loss
+
+
+# ---- Networks that grow ----
 
 
 class Grow(Method):
@@ -325,16 +361,6 @@ class Grow(Method):
 
     def begin(self) -> None:
         self.run.net.grow(self.run.task.classes)
-
-    @classmethod
-    def _refusal(cls, net: type, scenario: str, options: dict[str, Any]) -> str | None:
-        if not hasattr(net, "grow"):
-            return f"{cls.__name__} needs a network that grows, such as PNN or Tree. Change the model or the method."
-        if net is Discriminant and cls is Grow:
-            return "Grow would leave the discriminant unfitted. Give it the method FitDiscriminant."
-        if scenario != "task" and cls.logits is Method.logits and net.__module__ == "models":
-            return f'{net.__name__} under {cls.__name__} needs a task label to pick its part. Use the scenario "task".'
-        return None
 
 
 @torch.no_grad()
@@ -358,23 +384,11 @@ class FitDiscriminant(Grow):
     def logits(self, x: Tensor, head: int | Tensor) -> Tensor:
         return self.run.net(x, head) if self.run.benchmark.scenario == "task" else self.run.net.logits_without_task(x)
 
-    @classmethod
-    def _refusal(cls, net: type, scenario: str, options: dict[str, Any]) -> str | None:
-        if net.__module__ == "models" and not issubclass(net, Discriminant):
-            return (
-                f"{cls.__name__} needs a Discriminant or a Tree, not a {net.__name__}. Change the model or the method."
-            )
-        if scenario == "domain" and cls.logits is FitDiscriminant.logits:
-            return f'{cls.__name__} gives each task classes of its own. Use the scenario "task" or "class".'
-        if scenario == "class" and issubclass(net, Tree) and cls is FitDiscriminant:
-            return "With no task label, a Tree needs the method GrowTree or GrowAnnealed."
-        return None
-
 
 def entropy_ratio(logits: Tensor) -> Tensor:
     """Each image's softmax entropy, as a share of the largest that its head can have."""
     entropy = torch.special.entr(logits.float().softmax(1)).sum(1)
-    return (entropy / math.log(logits.shape[1])).nan_to_num(1.0)  # a head of one class tells nothing
+    return (entropy / math.log(logits.shape[1])).nan_to_num(1.0)  # A head of one class tells nothing.
 
 
 def choose_parent(ratios: Sequence[float], depths: Sequence[int], threshold: float, max_depth: int) -> int:
@@ -397,24 +411,14 @@ class GrowTree(FitDiscriminant):
     cache: bool = True
     kept: list[tuple[Tensor, Tensor]] = field(default_factory=list, init=False)  # the backbone's output for this task
     inputs: Tensor | None = field(default=None, init=False)  # the new node's input, by flip and image
-    _caches = ("kept", "inputs")
+    left_out_of_checkpoints = ("kept", "inputs")
 
-    @classmethod
-    def _refusal(cls, net: type, scenario: str, options: dict[str, Any]) -> str | None:
-        if net.__module__ == "models" and not issubclass(net, Tree):
-            return f"{cls.__name__} needs a Tree, not a {net.__name__}. Change the model or the method."
-        if options.get("attach", "entropy") not in ("entropy", "sequence", "parallel") and cls.begin is GrowTree.begin:
-            return f'There is no way to attach by {options["attach"]!r}. Use "entropy", "sequence" or "parallel".'
-        return super()._refusal(net, scenario, options)
-
-    def cacheable(self) -> bool:
-        run, feed = self.run, self.run.feed
-        frozen = run.net.pretrained or run.t > 0 or run.task.head > 0
-        varies = feed.crop or feed.crop_padding or feed.augment
-        return self.cache and frozen and not varies and isinstance(run.task.train.images, Tensor)
+    def _cacheable(self, examples: Examples) -> bool:
+        frozen = self.run.net.pretrained or self.run.t > 0 or self.run.task.head > 0
+        return self.cache and frozen and _unchanging(self.run, examples)
 
     def maps(self) -> Iterator[tuple[Tensor, Tensor]]:
-        if self.cacheable() and not self.kept:
+        if not self.kept and self._cacheable(self.run.feed.examples([self.run.task])):
             self.kept = list(super().maps())
         return iter(self.kept) if self.kept else super().maps()
 
@@ -440,29 +444,26 @@ class GrowTree(FitDiscriminant):
     @torch.no_grad()
     def examples(self) -> Examples:
         run, examples = self.run, super().examples()
-        if self.cacheable():
-            run.net.eval()
-            flips = [self.maps(), backbone_maps(run, examples, mirror=True)] if run.task.flip else [self.maps()]
-            for flip, batches in enumerate(flips):
-                done = 0
-                for maps, _ in batches:
-                    with run.hardware.autocast():
-                        maps = run.net.descend(maps, len(run.net.nodes) - 1).permute(0, 2, 3, 1)
-                    if self.inputs is None:
-                        self.inputs = maps.new_empty(len(flips), len(examples.labels), *maps.shape[1:])
-                    self.inputs[flip, done : done + len(maps)] = maps
-                    done += len(maps)
+        if not self._cacheable(examples):
+            return examples
+        run.net.eval()
+        for mirror in _flips(run):
+            done = 0
+            for maps, _ in backbone_maps(run, examples, mirror) if mirror else self.maps():
+                with run.hardware.autocast():
+                    maps = run.net.descend(maps, len(run.net.nodes) - 1).permute(0, 2, 3, 1)
+                if self.inputs is None:
+                    self.inputs = maps.new_empty(len(_flips(run)), len(examples.labels), *maps.shape[1:])
+                self.inputs[int(mirror), done : done + len(maps)] = maps
+                done += len(maps)
         return examples
 
-    def batches(self, examples: Examples) -> Iterator[Batch]:
+    def make_batch(self, examples: Examples, choice: Choice) -> Batch:
         if self.inputs is None:
-            yield from super().batches(examples)
-            return
-        groups, mirrored = self.run.feed.shuffle(examples, self.run.training.batch_size)
-        for group in groups:
-            index = self.run.hardware.shard(group)
-            x = _look_up(self.inputs, mirrored, index).permute(0, 3, 1, 2)
-            yield Batch(x, examples.labels[index], examples.heads, len(group))
+            return super().make_batch(examples, choice)
+        own: Choice = {name: self.run.hardware.shard(choice[name]) for name in ("index", "mirrored") if name in choice}
+        x = _look_up(self.inputs, own).permute(0, 3, 1, 2).contiguous(memory_format=self.run.feed.layout)
+        return Batch(x, examples.labels[own["index"]], examples.heads, len(choice["index"]))
 
     def loss(self, batch: Batch) -> Tensor:
         tree = self.run.net
@@ -475,12 +476,18 @@ class GrowTree(FitDiscriminant):
 
 
 class GrowAnnealed(GrowTree):
-    """The rate falls along a cosine to zero within each task, so that a node is frozen at rest and not in mid-step."""
+    """The learning rate falls along a cosine to zero within each task, so that a node is frozen at rest."""
 
-    def batches(self, examples: Examples) -> Iterator[Batch]:
-        run, settings = self.run, self.run.training
-        group, steps = run.optimizer.param_groups[0], math.ceil(len(examples.labels) / settings.batch_size)
+    def draw_epoch(self, examples: Examples) -> list[Choice]:
+        """The learning rate is a tensor, which each step sets from its row of choices."""
+        run, settings, images = self.run, self.run.training, len(examples.labels)
+        group = run.optimizer.param_groups[0]
         peak = group.setdefault("initial_lr", group["lr"])
-        for step, batch in enumerate(super().batches(examples)):
-            group["lr"] = peak * (1 + math.cos(math.pi * (run.epoch + step / steps) / settings.epochs)) / 2
-            yield batch
+        group["lr"] = torch.as_tensor(group["lr"], device=run.hardware.device)
+        within = torch.arange(count_steps(images, settings.batch_size)) / math.ceil(images / settings.batch_size)
+        rates = peak * (1 + torch.cos(math.pi * (run.epoch + within.double()) / settings.epochs)) / 2
+        return with_rows(super().draw_epoch(examples), "lr", rates.float())
+
+    def make_batch(self, examples: Examples, choice: Choice) -> Batch:
+        self.run.optimizer.param_groups[0]["lr"].copy_(choice["lr"])
+        return super().make_batch(examples, choice)

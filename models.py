@@ -16,10 +16,19 @@ import torchvision
 from torch import Tensor, nn
 from torchvision.ops import stochastic_depth
 
-from errors import InputError
+from continual_tables.data.weights import Weights, extract, find_backbone, import_timm
+from continual_tables.messages import InputError, choose
+
+__all__ = [
+    "PNN", "Discriminant", "Growing", "InstanceNorm", "Net", "Separate", "Tree", "baseline_resnet", "classifier", "cnn",
+    "cnn_plus", "imagenet_cnn", "imagenet_resnet", "mlp", "resnet", "vit", "wrn",
+]  # fmt: skip
 
 Shape = tuple[int, int, int]
-Weights = dict[str, Tensor]
+Model = Callable[..., nn.Module]
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+# ---- Layers and heads ----
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": partial(nn.ReLU, inplace=True),
@@ -31,10 +40,38 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-def _choose(what: str, name: object, choices: dict[Any, Any]) -> Any:
-    if name not in choices:
-        raise InputError(f"There is no {what} {name!r}. Use one of {', '.join(map(repr, choices))}.")
-    return choices[name]
+class _Standardise(torch.autograd.Function):
+    """Each map less its mean, over its deviation. Returning 1 / deviation too gives its gradient a gradient."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        centred = x - x.mean((2, 3), keepdim=True)
+        scale = (centred.square().mean((2, 3), keepdim=True) + eps).rsqrt()
+        return centred * scale, scale
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*output)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (y, scale), (of_y, of_scale) = ctx.saved_tensors, gradients
+        along = (of_y * y).mean((2, 3), keepdim=True).addcmul(of_scale, scale, value=1 / y.shape[2:].numel())
+        return (of_y - of_y.mean((2, 3), keepdim=True)).addcmul(y, along, value=-1) * scale, None
+
+
+class InstanceNorm(nn.InstanceNorm2d):
+    """PyTorch's own is slow on small maps, and on a CPU gives one channels-last image a wrong gradient."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.track_running_stats or x.shape[2:].numel() == 1:  # PyTorch refuses a map of one pixel.
+            return super().forward(x.contiguous())
+        y, _ = _Standardise.apply(x.to(torch.promote_types(x.dtype, torch.float32)), self.eps)
+        if self.affine:
+            y = y * self.weight[:, None, None] + self.bias[:, None, None]
+        return y.to(x.dtype, copy=True)  # An in-place ReLU must not reach what the backward pass has saved.
 
 
 def _norm(name: str, channels: int, maps: bool = True) -> nn.Module:
@@ -43,19 +80,17 @@ def _norm(name: str, channels: int, maps: bool = True) -> nn.Module:
         "batch": nn.BatchNorm2d if maps else nn.BatchNorm1d,
         "group": partial(nn.GroupNorm, math.gcd(8, channels)),
         "layer": partial(nn.GroupNorm, 1) if maps else nn.LayerNorm,
-        "instance": partial(nn.InstanceNorm2d, affine=True)
-        if maps
-        else partial(nn.LayerNorm, elementwise_affine=False),
+        "instance": partial(InstanceNorm, affine=True) if maps else partial(nn.LayerNorm, elementwise_affine=False),
         "none": nn.Identity,
     }
-    return _choose("norm", name, layers)(channels)
+    return choose("norm", name, layers)(channels)
 
 
 def _after_layer(channels: int, maps: bool, bn: bool, norm: str, activation: str, dropout: float) -> list[nn.Module]:
     """The norm, the activation and dropout. `bn` is short for norm="batch"."""
     norm = norm or ("batch" if bn else "none")
     layers = [] if norm == "none" else [_norm(norm, channels, maps)]
-    layers.append(_choose("activation", activation, _ACTIVATIONS)())
+    layers.append(choose("activation", activation, _ACTIVATIONS)())
     return [*layers, nn.Dropout(dropout)] if dropout else layers
 
 
@@ -84,17 +119,15 @@ def route(logits_of: Callable[[Tensor, int], Tensor], x: Tensor, head: int | Ten
     return logits
 
 
-def _route_at_once(heads: Any, features: Tensor, head: Tensor) -> Tensor:
-    """`route` in one product, with no wait for the device. A head that no row uses gets no gradient, not a zero one."""
-    layers = [heads[h] for h in getattr(head, "_used", None) or head.unique().tolist()]
+def _route_at_once(layers: Any, features: Tensor, head: Tensor) -> Tensor:
+    """`route` through all heads in one product, so that the shapes do not depend on which heads a batch has."""
     width = max(layer.out_features for layer in layers)
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
     if any(layer.out_features < width for layer in layers):
         weights = [F.pad(weight, (0, 0, 0, width - len(weight))) for weight in weights]
         biases = [F.pad(bias, (0, width - len(bias)), value=-math.inf) for bias in biases]
     logits = F.linear(features, torch.cat(weights), torch.cat(biases)).unflatten(1, (len(layers), width))
-    place = head.new_zeros(len(heads)).index_fill_(0, head, 1).cumsum(0)[head] - 1  # among the heads in use
-    return logits.gather(1, place.view(-1, 1, 1).expand(-1, 1, width)).squeeze(1)
+    return logits.gather(1, head.view(-1, 1, 1).expand(-1, 1, width)).squeeze(1)
 
 
 def _is_bare(layer: nn.Module) -> bool:
@@ -118,6 +151,22 @@ class Net(nn.Module):
         return route(lambda features, h: self.heads[h](features), self.body(x), head)
 
 
+def heads_with_gradients(net: nn.Module) -> list[list[nn.Parameter]]:
+    """The parameters of each head that the last backward pass has reached."""
+    if not isinstance(net, Net):
+        return []
+    heads = [[p for p in head.parameters() if p.grad is not None] for head in net.heads]
+    return [head for head in heads if head]
+
+
+def changing_parts(net: nn.Module) -> list[nn.Module]:
+    """What is worth compiling. A whole multi-head network would be compiled again for every head."""
+    part = net.nodes[-1] if isinstance(net, Growing) else net
+    if isinstance(part, Net):
+        return [part.body]
+    return list(part) if isinstance(part, nn.ModuleList) else [part]
+
+
 def classifier(body: nn.Module, shape: Shape, heads: Sequence[int]) -> Net:
     """A `Net` started as in Architecture Matters: a truncated normal of scale 1/√fan-in, and zero biases."""
     net = Net(body, shape, heads)
@@ -135,7 +184,7 @@ def classifier(body: nn.Module, shape: Shape, heads: Sequence[int]) -> Net:
     return net
 
 
-# Architecture Matters in Continual Learning
+# ---- Architecture Matters in Continual Learning ----
 
 
 def mlp(
@@ -168,7 +217,7 @@ def conv_layer(
     convolution = nn.Conv2d(inputs, outputs, 3, stride=1 if pool else stride, padding=1)
     layer = nn.Sequential(convolution, *_after_layer(outputs, True, bn, norm, activation, dropout))
     if pool and stride > 1:
-        layer.append(_choose("pool", pool, {"max": nn.MaxPool2d, "avg": _AveragePool})(stride, ceil_mode=True))
+        layer.append(choose("pool", pool, {"max": nn.MaxPool2d, "avg": _AveragePool})(stride, ceil_mode=True))
     return layer
 
 
@@ -253,7 +302,7 @@ def resnet_body(net: torchvision.models.ResNet, pool: nn.Module) -> nn.Sequentia
 
 def _torchvision_resnet(depth: int, norm: str, wide: bool = False) -> torchvision.models.ResNet:
     names = {d: f"wide_resnet{d}_2" for d in (50, 101)} if wide else {d: f"resnet{d}" for d in (18, 34, 50, 101, 152)}
-    return torchvision.models.get_model(_choose("ResNet of depth", depth, names), norm_layer=partial(_norm, norm))
+    return torchvision.models.get_model(choose("ResNet of depth", depth, names), norm_layer=partial(_norm, norm))
 
 
 def resnet(shape: Shape, heads: Sequence[int], depth: int, gap: bool = True, norm: str = "batch") -> Net:
@@ -327,7 +376,7 @@ def vit(
     return classifier(body, shape, heads)
 
 
-# Ours, under that paper's rules
+# ---- Ours, under that paper's rules ----
 
 
 class MirrorLayer(nn.Module):
@@ -405,12 +454,42 @@ def cnn_plus(
     return net
 
 
-# Increasing Depth of Neural Networks for Life-long Learning
+# ---- Any classifier of torchvision or timm as the body ----
+
+
+class _Frozen(nn.Sequential):
+    """A fixed function: it learns nothing, and neither do its BN statistics."""
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+
+def backbone_net(
+    shape: Shape, heads: Sequence[int], name: str, frozen: bool = False, pretrained: Weights | None = None
+) -> Net:
+    architecture, found = find_backbone(name)
+    options: dict[str, Any] = {}
+    if name.startswith("timm/"):
+        if found.fixed_input_size:
+            options = {"img_size": shape[1:]}
+        body = import_timm().create_model(name.removeprefix("timm/"), num_classes=0, **options)
+    else:
+        if architecture in ("googlenet", "inception_v3"):  # These have side heads.
+            options = {"aux_logits": False, "init_weights": not pretrained, "transform_input": bool(pretrained)}
+        body = torchvision.models.get_model(architecture, **options)
+        layers = [path for path, layer in body.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        body.set_submodule(layers[-1], nn.Identity())
+    if pretrained is not None:
+        body.load_state_dict(extract(pretrained, body.state_dict(), f"{name} at this size", "--weights"))
+    return Net(_Frozen(body).requires_grad_(False) if frozen else body, shape, heads)
+
+
+# ---- Increasing Depth of Neural Networks for Life-long Learning ----
 
 
 def resnet18(pretrained: Weights | None, batch_norm: bool) -> torchvision.models.ResNet:
     """torchvision's ResNet-18. With instance norm, which has no parameters, it takes the convolutions only."""
-    net = torchvision.models.resnet18(norm_layer=nn.BatchNorm2d if batch_norm else nn.InstanceNorm2d)
+    net = torchvision.models.resnet18(norm_layer=nn.BatchNorm2d if batch_norm else InstanceNorm)
     net.fc = nn.Identity()
     if pretrained is not None:
         net.load_state_dict({name: pretrained[name] for name in net.state_dict()})
@@ -533,11 +612,8 @@ class LDA(nn.Module):
     def fit(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> None:
         """Take in the (feature maps, labels from 0) of the last `classes` classes."""
         size = len(self.scatter)
-        counts, sums, moment = (
-            torch.zeros(classes),
-            torch.zeros(classes, size).double(),
-            torch.zeros(size, size).double(),
-        )
+        counts, sums = torch.zeros(classes), torch.zeros(classes, size).double()
+        moment = torch.zeros(size, size).double()
         for maps, labels in batches:
             x = F.adaptive_avg_pool2d(maps.float(), 2).flatten(1).cpu().double()
             counts += labels.cpu().bincount(minlength=classes)
@@ -616,11 +692,6 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         scale = stochastic_depth(torch.ones((), dtype=x.dtype, device=x.device), self.drop, "batch", self.training)
-        # A GPU would have to wait for the draw, and BN's averages must see every batch.
-        may_skip = self.training and x.is_cpu and not torch.compiler.is_compiling() and not list(self.buffers())
-        if may_skip and not scale:
-            zero = sum(p[:0].sum() for p in self.parameters())  # gradients of zero, or Adam would leave out the step
-            return F.relu(zero + self.downsample(x))
         residual = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)))))
         return F.relu(residual * scale + self.downsample(x))
 
@@ -674,7 +745,7 @@ class Tree(Discriminant):
         return [*self.path(self.parents[node]), node] if node >= 0 else []
 
     def new_node(self, classes: int, parent: int) -> nn.Module:
-        norm = nn.BatchNorm2d if self.batch_norm else nn.InstanceNorm2d
+        norm = nn.BatchNorm2d if self.batch_norm else InstanceNorm
         first = 4 + 3 * len(self.path(parent))  # this node's blocks are numbers first to first + 2 of its path
         channels = (256, 256, 512, 512)
         blocks = [

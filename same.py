@@ -3,13 +3,12 @@
 python same.py COMMIT "why no result can change"
 
 It trains a few steps of every kind of shipped row with COMMIT and with the files as they are. If the weights agree, it
-adds each changed definition to key_history/same.txt. So few steps miss what acts late, such as clipping or a larger
-memory, which is why it also wants your reason. A change that can alter a result must get new runs instead.
+adds each changed definition to continual_tables/storage/same.txt. So few steps miss what acts late, such as clipping
+or a larger memory, which is why it also wants your reason. A change that can alter a result must get new runs.
 """
 
 import importlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -22,26 +21,23 @@ import numpy as np
 import torch
 from PIL import Image
 
-import batches
 import common
-import identity
-import keys
 import methods
 import models
-import plan
-import sources
+from continual_tables.data import sources
+from continual_tables.device.hardware import Hardware
+from continual_tables.storage import identity, keys
+from continual_tables.tables import costs, plan
 
 ROOT = Path(__file__).parent
-NOT_IN_KEYS = ("_unbind", "learn", "load_network", "_start", "_reader", "choose_hardware", "_weights_of", "_model_of")
 ROUNDING = 1e-3  # of the distance that the weights move
 
 
-class Naming(identity._Walk):
+class Naming(identity.Walk):
     """Notes the digest of each top-level definition, and counts it as the one that `known` has for its name."""
 
     def __init__(self, known: dict[str, str], found: dict[str, str]) -> None:
-        usual = keys._new_walk()
-        super().__init__(usual.same, usual.settings)
+        super().__init__(dict(keys.read_pairs(keys.SAME)), [common.Training, common.Benchmark])
         self.known, self.found = known, found
 
     def first_digest(self, definition: Any, digest: str) -> str:
@@ -53,22 +49,17 @@ class Naming(identity._Walk):
 
 def digests(known: dict[str, str]) -> dict[str, str]:
     found: dict[str, str] = {}
-    outside = [vars(common).get(name) for name in NOT_IN_KEYS]
-    for module in (common, models, methods, batches):
-        for thing in filter(identity._is_own, vars(module).values()):
-            if thing not in outside:
+    for module in (common, models, methods):
+        for thing in filter(identity.is_own, vars(module).values()):
+            if thing.__name__ not in ("fit", "learn", "load_network", "_start", "choose_hardware"):  # No key has these.
                 Naming(known, found).describe(thing)
     return found
 
 
 def shipped_rows() -> dict[str, common.Row]:
     tables = [importlib.import_module(script.stem).TABLE for script in sorted(Path.cwd().glob("exp_*.py"))]
-    return {
-        f"{table.name}: {own.name}, {kind}": row
-        for table in tables
-        for own in table.rows
-        for kind, row in plan.variants(table, own).items()
-    }
+    rows = [(table.name, plan.variants(table, own)) for table in tables for own in table.rows]
+    return {f"{script}: {row.name}, {kind}": row for script, variants in rows for kind, row in variants.items()}
 
 
 def kinds_of_row() -> list[str]:
@@ -77,7 +68,7 @@ def kinds_of_row() -> list[str]:
     for name, row in shipped_rows().items():
         model, method, stream = (getattr(x, "func", x).__name__ for x in (row.model, row.method, row.benchmark.stream))
         options = sorted((n, v) for n, v in getattr(row.model, "keywords", {}).items() if isinstance(v, bool | str))
-        size = plan.measure(row.model, row.benchmark.shape, (2,), (2,))
+        size = costs.inspect(row.model, row.benchmark.shape, (2,), (2,))
         for kind in (f"{model} {options} {stream}", f"{method} {row.benchmark.scenario} {row.training.optimizer}"):
             if kind not in found or size.flops < found[kind][0]:
                 found[kind] = size.flops, name
@@ -91,7 +82,7 @@ def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> li
     training = replace(row.training, lr=row.training.lr / 100, batch_size=2, epochs=1)
     given = {"pretrained": pretrained} if row.weights else {}
     small = replace(small, shape=(small.shape[0], side, side))
-    run = common.make_run(lambda *a: row.model(*a, **given), small, training, [data], 0, common.Hardware())
+    run = common.make_run(lambda *a: row.model(*a, **given), small, training, [data], 0, Hardware())
     prepare = run.feed.prepare
     vars(run.feed)["prepare"] = lambda *given, **named: prepare(*given, **named).double()
     getattr(run.net, "lda", torch.nn.Identity()).float()  # It rounds its input to that.
@@ -101,7 +92,7 @@ def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> li
         samples.append({name: p.detach().flatten()[:64].clone() for name, p in run.net.named_parameters()})
 
     sample()
-    common.train(row.method(run), progress=sample)
+    common.fit(row.method(run), progress=sample)
     sample()
     first = {name: value for each in reversed(samples) for name, value in each.items()}
     return [torch.cat([each[name] for name in samples[-1]]).tolist() for each in (first, samples[-1])]
@@ -125,19 +116,17 @@ def probe(names: list[str]) -> dict[str, Any]:
 def differing(old: dict[str, list[list[float]]], new: dict[str, list[list[float]]]) -> list[str]:
     found = []
     for kind, (start, end) in old.items():
-        now = new.get(kind, [[], []])[1]
-        if len(now) != len(end) or not np.linalg.norm(np.subtract(now, end)) <= ROUNDING * np.linalg.norm(
-            np.subtract(end, start)
-        ):
+        _, now = new.get(kind, [[], []])
+        allowed = ROUNDING * np.linalg.norm(np.subtract(end, start))
+        if len(now) != len(end) or not np.linalg.norm(np.subtract(now, end)) <= allowed:
             found.append(kind)
     return found
 
 
 def ask(folder: str, names: list[str] | None) -> Any:
-    """`kinds_of_row` or `probe` of the version in `folder`. With -P, it imports the modules of that folder."""
-    command, environment = [sys.executable, "-P", __file__, "--probe"], os.environ | {"PYTHONPATH": folder}
-    text = json.dumps(names).encode()
-    return json.loads(subprocess.check_output(command, input=text, cwd=folder, env=environment))
+    """`kinds_of_row` or `probe` of the version in `folder`, by its own copy of this file."""
+    command, text = [sys.executable, "same.py", "--probe"], json.dumps(names).encode()
+    return json.loads(subprocess.check_output(command, input=text, cwd=folder))
 
 
 def main(commit: str, reason: str) -> None:
@@ -152,7 +141,7 @@ def main(commit: str, reason: str) -> None:
     changed = {name: d for name, d in digests(old["digests"]).items() if old["digests"].get(name, d) != d}
     lines = [f"{digest} {old['digests'][name]} {name}" for name, digest in changed.items()]
     if lines:
-        with (ROOT / "key_history/same.txt").open("a", encoding="utf-8") as file:
+        with keys.SAME.open("a", encoding="utf-8") as file:
             print("", f"# {' '.join(reason.split())}", *lines, sep="\n", file=file)
     print(f"{len(old['moves'])} kinds of row train alike. Definitions added: {', '.join(changed) or 'none'}.")
 

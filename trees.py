@@ -6,22 +6,25 @@ Images are uint8 tensors or arrays of shape (N, 3, H, W) or (N, 1, H, W), at any
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
-import store
-import weights as pretrained_weights
-from batches import Feeder, Split, Task
-from common import TREE_CIFAR100, Run, Training, derive_seed, train
-from errors import InputError
-from hardware import Hardware
+from common import TREE_CIFAR100, Run, Training, derive_seed, fit
+from continual_tables.data import weights as pretrained_weights
+from continual_tables.data.sources import Split
+from continual_tables.device.batches import Feeder, Task
+from continual_tables.device.hardware import Hardware
+from continual_tables.messages import InputError
+from continual_tables.storage import networks
 from methods import GrowAnnealed
 from models import Tree, resnet18
+
+__all__ = ["grow", "load", "new", "predict", "save"]
 
 FORMAT = 1
 OPTIONS = ("shape", "batch_norm", "inner", "drop", "lda_weight")
@@ -68,12 +71,13 @@ def grow(
         raise InputError("Give one label for each image, using every number from 0 up, and at least two classes.")
     split = Split(pixels, torch.arange(len(pixels)), targets.long())
     task = Task(split, split[:1], names=tuple(map(str, classes)), head=number, flip=flip)
-    run = Run(tree, [task], TREE_CIFAR100, training, derive_seed(seed, number), hardware_of(tree))
-    run.feed.shape = tree.shape
+    run = Run(
+        tree, [task], replace(TREE_CIFAR100, shape=tree.shape), training, derive_seed(seed, number), hardware_of(tree)
+    )
     before = {name: value.clone() for name, value in tree.lda.state_dict().items()}
     backbone = {name: value.clone() for name, value in tree.backbone.state_dict().items()}
     try:
-        train(GrowAnnealed(run, attach, **rule))
+        fit(GrowAnnealed(run, attach, **rule))
     except BaseException:  # Ctrl-C or a divergence leaves the tree with the tasks that it had
         del tree.nodes[number:], tree.classes[number:], tree.parents[number:]
         for name, value in before.items():
@@ -94,7 +98,7 @@ def predict(tree: Tree, images: Tensor | np.ndarray, task: int | None = None) ->
     if task is not None and task not in range(count):
         raise InputError(f"There is no task {task!r}. Give one from 0 to {count - 1}, or none.")
     hardware = hardware_of(tree)
-    feed = Feeder(tree.shape, TREE_CIFAR100.mean, TREE_CIFAR100.std, False, hardware)
+    feed = Feeder(replace(TREE_CIFAR100, shape=tree.shape), hardware, layout=hardware.layout(tree))
     hardware.place(tree).eval()
     inputs = (feed.prepare(part) for part in pixels.split(64))
     if task is not None:
@@ -118,30 +122,18 @@ def save(tree: Tree, path: str | Path) -> None:
     tensors = {name: value.cpu().contiguous() for name, value in tree.state_dict().items()}
     more = {"shrinkage": tree.lda.shrinkage, "pretrained": tree.pretrained}
     options = json.dumps({name: getattr(tree, name) for name in OPTIONS} | more)
-    metadata = {"tree_format": str(FORMAT), "options": options, "sha256": checksum(tensors, options)}
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    store.write(Path(path), safetensors.torch.save(tensors, metadata))
+    networks.write(
+        Path(path), tensors, {"tree_format": str(FORMAT), "options": options, "sha256": checksum(tensors, options)}
+    )
 
 
 def load(path: str | Path) -> Tree:
     """The tree, on the CPU. `tree.to(device)` moves it."""
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-        store.check_format(int(metadata["tree_format"]), Path(path), FORMAT)
-        tensors = safetensors.torch.load_file(path)
+    with networks.opened(Path(path), "tree", FORMAT) as (tensors, metadata):
         if checksum(tensors, metadata["options"]) != metadata["sha256"]:
             raise ValueError("its checksum is wrong")
         options = json.loads(metadata["options"])
         stand_in = resnet18(None, batch_norm=True).state_dict() if options.pop("pretrained") else None
         tree = Tree(tuple(options.pop("shape")), [], stand_in, **options)
         tree.load_state_dict(tensors)
-    except InputError:
-        raise
-    except FileNotFoundError:
-        raise InputError(f"There is no saved tree at {path}. Check the path.") from None
-    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
-        raise InputError(
-            f"{path} is damaged or is not a saved tree. Restore it from a copy, or save it again."
-        ) from error
     return tree.eval()

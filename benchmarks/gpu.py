@@ -26,11 +26,13 @@ import common
 import exp_table1
 import methods
 import models
-import sources
-import store
 from common import SPLIT_CIFAR100, Method, Row, Training
-from flags import select
-from hardware import Hardware, choose_hardware
+from continual_tables.data import sources
+from continual_tables.device import launcher
+from continual_tables.device.hardware import Hardware
+from continual_tables.device.launcher import choose_hardware
+from continual_tables.storage import checkpoints, recording
+from continual_tables.tables.flags import select
 
 TINY = replace(SPLIT_CIFAR100, tasks=2, classes_per_task=2, train_per_class=8, test_per_class=4, flip=True)
 small = partial(
@@ -82,7 +84,7 @@ def first_gradient(row: Row, hardware: Hardware) -> torch.Tensor:
     # A low loss scale from the start, since the usual one skips the first steps while it settles.
     with patch.object(Hardware, "scaler", lambda _: scaler()):
         try:
-            common.train(method)
+            common.fit(method)
         except Stop:
             return torch.cat(found)
     raise RuntimeError("every step overflowed")
@@ -99,18 +101,18 @@ def train_until_killed(folder: str, device: str, ready: Any) -> None:
     """Leaves each method's checkpoint from within its last task, and waits to be killed."""
     hardware = hardware_for(device)
     for row in METHODS:
-        with patch.object(common, "SAVE_EVERY", -1):
-            common.train(start(row, hardware), save=partial(store.save_checkpoint, Path(folder, row.name)))
+        with patch.object(recording, "SAVE_EVERY", -1):
+            common.fit(start(row, hardware), save=partial(checkpoints.save, Path(folder, row.name)))
     ready.set()
     time.sleep(600)
 
 
 def resume_check(row: Row, hardware: Hardware, folder: str) -> str:
-    saved = store.load_checkpoint(Path(folder, row.name), hardware.device)
+    saved = checkpoints.load(Path(folder, row.name))
     if not saved:
         return "FAILED, no checkpoint"
-    common.train(unbroken := start(row, hardware))
-    common.train(resumed := start(row, hardware), saved)
+    common.fit(unbroken := start(row, hardware))
+    common.fit(resumed := start(row, hardware), saved)
     gap = float((weights(unbroken) - weights(resumed)).abs().max())
     return "same bits" if gap == 0 else f"{'ok' if gap < 1e-4 else 'FAILED'}, {gap:.0e}"
 
@@ -159,7 +161,7 @@ def ours(method: Method, together: Callable[[], object]) -> float:
         if done in (0.5, 1):
             ticks.append(wait_for(method.run.hardware.device))
 
-    common.train(method, progress=tick)
+    common.fit(method, progress=tick)
     return steps / (ticks[1] - ticks[0])
 
 
@@ -214,7 +216,7 @@ def main() -> int:
     if hardware.device.type == "cpu" and not on_cpu:
         print("Error: PyTorch sees no GPU. --cpu runs the same code small, which says nothing of one.", file=sys.stderr)
         return 2
-    print(f"{hardware.name()}, torch {torch.__version__}. A check gives its gradient's distance from the CPU's.\n")
+    print(f"{launcher.name_of(hardware.device)}, torch {torch.__version__}. Gradients are set against the CPU's.\n")
     found = checks(hardware)
     print(tabulate(found, ["Method", "fp32", "bf16", "fp16", "Compiled", "Killed and resumed"], "github"), flush=True)
     several = 2 if on_cpu else 4

@@ -1,23 +1,15 @@
-"""What a launch costs besides its training: the smoke run, a busy core, and claiming the runs of a search. For Linux.
+"""What a launch costs besides its training: the smoke run and a busy core. For Linux.
 
-python -m benchmarks.launch [smoke] [busy] [claims]
+python -m benchmarks.launch [smoke] [busy]
 """
 
-import gc
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack
 from pathlib import Path
-
-import store
-import sweep
-from exp_table1 import ROWS
-from plan import Job, Size
 
 REPEATS = 3
 
@@ -57,30 +49,7 @@ def busy() -> str:
         other.kill()
 
 
-def claiming_seconds(count: int) -> float:
-    record = {"seed": 0, "status": "failed", "cause": "", "finished": "", "precision": "fp32"}
-    record |= {"params": 0, "processes": 1, "data_notes": []}
-    jobs = [Job(f"{n}-seed0-fp32-0", ROWS[0], 0, [], Size(0, 0, 0, 0), 0, []) for n in range(count)]
-    with tempfile.TemporaryDirectory() as folder:
-        store.make_folders(out := Path(folder))
-        place, total = 0, 0.0
-        while place != sweep.NONE_LEFT:
-            start = time.perf_counter()
-            with ExitStack() as held:
-                place = sweep.claim_next(jobs, out, held, place)
-            total += time.perf_counter() - start
-            if place >= 0:
-                store.write_record(sweep.record_path(out, jobs[place]), record)
-    return total
-
-
-def claims() -> str:
-    gc.freeze()  # as a script does
-    few, many = (statistics.median(claiming_seconds(count) for _ in range(REPEATS)) for count in (161, 1610))
-    return f"Claiming 1,610 runs: {many:.2f} s, {many / few:.1f}× the {few:.3f} s of 161"
-
-
 if __name__ == "__main__":
-    for part in (smoke, busy, claims):
+    for part in (smoke, busy):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             print(part(), flush=True)

@@ -21,8 +21,10 @@ from torch import Tensor
 
 import common
 from benchmarks.step import read_cifar100
-from common import SPLIT_CIFAR100, Method, Run, Training, make_run, train
-from hardware import Hardware
+from common import SPLIT_CIFAR100, Method, Run, Training, fit, make_run
+from continual_tables.device import launcher
+from continual_tables.device.hardware import Hardware
+from continual_tables.storage import recording
 from methods import AGEM, EWC, Replay
 from models import cnn
 
@@ -45,11 +47,11 @@ def ours(name: str, run: Run) -> float:
         ends.append(time.perf_counter())
 
     with (
-        patch.object(common, "log_batch_norm", end),
+        patch.object(recording, "_log_batch_norm", end),
         patch.object(common, "evaluate", lambda *_: 0.0),
         patch.object(Method, "stages", lambda _: range(TASKS)),
     ):
-        train(method)
+        fit(method)
     return ends[-1] - ends[-2]
 
 
@@ -100,7 +102,7 @@ def avalanche(name: str, run: Run) -> float:
 def main() -> None:
     data = read_cifar100()
     torch.set_num_threads(1)
-    print(f"{Hardware().name()}, torch {torch.__version__}; median seconds of {REPEATS} turns each")
+    print(f"{launcher.name_of(Hardware().device)}, torch {torch.__version__}; median seconds of {REPEATS} turns each")
     for name in OURS:
         times: list[list[float]] = [[], []]
         for _ in range(REPEATS):

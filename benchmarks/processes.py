@@ -18,7 +18,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.step import DATA_DIR, avalanche, one_task, read_cifar100
-from hardware import Hardware
+from continual_tables.device import launcher
+from continual_tables.device.hardware import Hardware
 
 SEEDS, TASKS, EPOCHS, STEPS_AN_EPOCH = 2, 3, 10, 313
 
@@ -36,7 +37,7 @@ def sweep_seconds(*launcher: str) -> float:
 
 def main() -> None:
     shipped = avalanche(one_task(read_cifar100(), 1, EPOCHS, Hardware())) * SEEDS * TASKS * EPOCHS * STEPS_AN_EPOCH
-    print(f"{Hardware().name()}, torch {torch.__version__}; {SEEDS} seeds of {TASKS} tasks")
+    print(f"{launcher.name_of(Hardware().device)}, torch {torch.__version__}; {SEEDS} seeds of {TASKS} tasks")
     print(f"Avalanche, {torch.get_num_threads()} threads, scaled up from one task: {shipped:.1f} s")
     one, two = sweep_seconds("--cpu"), ["--multi_gpu", "--num_processes", "2", "--main_process_port", "0"]
     print(f"one process, one thread: {one:.1f} s")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-import sources
 from benchmarks.memory import make_folder
+from continual_tables.data import sources
 
 
 def seconds(folder: Path, cache: Path) -> float:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
-from readers import read_cifar
+from continual_tables.data.readers import read_cifar
 
 
 def start(x: Tensor, y: Tensor, gap: bool = False, lr: float = 0.05, zeros: bool = False) -> str:

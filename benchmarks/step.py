@@ -16,9 +16,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-import sources
-from common import SPLIT_CIFAR100, Method, Run, Training, make_run, train
-from hardware import Hardware
+from common import SPLIT_CIFAR100, Method, Run, Training, fit, make_run
+from continual_tables.data import sources
+from continual_tables.device import launcher
+from continual_tables.device.hardware import Hardware
 from models import cnn
 
 REPEATS = 3
@@ -33,7 +34,7 @@ def one_task(data: sources.Data, width: int, epochs: int, hardware: Hardware) ->
 def ours(run: Run) -> float:
     """Seconds from the end of the first step to the end of the last, over the steps between."""
     ticks: list[float] = []
-    train(Method(run), progress=lambda fraction: ticks.append(time.perf_counter()))
+    fit(Method(run), progress=lambda fraction: ticks.append(time.perf_counter()))
     return (ticks[-1] - ticks[0]) / (len(ticks) - 1)
 
 
@@ -67,7 +68,7 @@ def read_cifar100() -> sources.Data:
 
 def main() -> None:
     data = read_cifar100()
-    print(f"{Hardware().name()}, torch {torch.__version__}; median (least to most) of {REPEATS} turns each")
+    print(f"{launcher.name_of(Hardware().device)}, torch {torch.__version__}; median (range) of {REPEATS} turns")
     for width, threads, epochs in ((1, 1, 3), (4, 2, 1)):
         torch.set_num_threads(threads)
         contenders = {

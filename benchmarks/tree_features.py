@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchvision import datasets, models, transforms
 
-import weights
+from continual_tables.data import weights
 
 
 def sample(folder: Path, count: int) -> tuple[Tensor, Tensor]:

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import torch
 
-import sources
-import store
 from benchmarks.step import DATA_DIR
-from common import TREE_MNIST, Training, checkpoint, make_optimizer, make_run, update
-from hardware import Hardware
+from common import TREE_MNIST, Training, begin_task, make_run, step
+from continual_tables.data import sources
+from continual_tables.device.hardware import Hardware
+from continual_tables.storage import checkpoints
 from methods import GrowTree
 from models import Tree, resnet18
 
@@ -28,17 +28,17 @@ def main() -> None:
     model = partial(Tree, pretrained=resnet18(None, batch_norm=True).state_dict())
     run = make_run(model, TREE_MNIST, Training(1e-4, 128, 5, optimizer="adam"), [data], 0, Hardware())
     method = GrowTree(run, attach="parallel")
-    for task in range(50):
+    objects = checkpoints.index_objects(method)
+    for task in range(49):
         run.t = task
         method.begin()
-    make_optimizer(run, run.t, None)
-    examples = method.examples()
+    run.t = 49
+    begin_task(method, run.t)
     run.net.train()
-    for batch in itertools.islice(method.batches(examples), 5):
-        method.backward(batch)
-        update(run)
+    for batch in itertools.islice(method.batches(run.examples), 5):
+        step(method, batch)
     with tempfile.TemporaryDirectory() as folder:
-        store.save_checkpoint(Path(folder), checkpoint(method, epochs_done=1))
+        checkpoints.save(Path(folder), checkpoints.capture(objects))
     print(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB")
 
 

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.functional import normalize
 
-import weights
+from common import IMAGENET_MEAN, IMAGENET_STD
+from continual_tables.data import weights
+from continual_tables.data.readers import read_cifar
 from models import Tree
-from readers import read_cifar
-from streams import IMAGENET_MEAN, IMAGENET_STD
 
 
 def gradient(tree: Tree, x: Tensor, y: Tensor, bf16: bool = False) -> Tensor:

@@ -9,6 +9,7 @@ from helpers import ROWS, watch_tasks
 
 import sweep
 from common import Table
+from continual_tables.tables import workers
 
 
 def note_and_maybe_hold(run):
@@ -25,5 +26,5 @@ def note_and_maybe_hold(run):
 TABLE = Table(__file__, __doc__, [replace(row, benchmark=replace(row.benchmark, flip=True)) for row in ROWS])
 
 if __name__ == "__main__":
-    sweep.train = watch_tasks(note_and_maybe_hold)
+    workers.fit = watch_tasks(note_and_maybe_hold)
     sweep.main(TABLE)

@@ -15,10 +15,10 @@ from torch import nn
 
 import common
 import models
-import sources
 import sweep
 from common import Benchmark, Claim, Method, Row, Table, Training, make_run, split_classes
-from hardware import Hardware
+from continual_tables.data import sources
+from continual_tables.device.hardware import Hardware
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}", "CUDA_VISIBLE_DEVICES": ""}
@@ -55,7 +55,7 @@ def small_tree(shape, heads, **options):
 
 
 def start(method=Method, model=small_net, training=SGD, seed=0, hardware=CPU, **benchmark):
-    """A method that is ready for `common.train`, on three tasks of two classes."""
+    """A method that is ready for `common.fit`, on three tasks of two classes."""
     data = sources.generated(6, 9, 20)
     return method(make_run(model, replace(TINY, **benchmark), training, [data], seed, hardware))
 
@@ -92,9 +92,9 @@ def results(out):
 
 
 def watch_tasks(started):
-    """A stand-in for `sweep.train` that calls `started` with the run at each task's first step, and changes no key."""
+    """A stand-in for `workers.fit` that calls `started` with the run at each task's first step, and changes no key."""
 
-    def train(method, saved, save, progress, *more):
+    def fit(method, saved, save, progress, *more):
         seen = set()
 
         def step(fraction):
@@ -103,9 +103,9 @@ def watch_tasks(started):
                 started(method.run)
             progress(fraction)
 
-        return common.train(method, saved, save, step, *more)
+        return common.fit(method, saved, save, step, *more)
 
-    return train
+    return fit
 
 
 def shades(root):

@@ -13,9 +13,9 @@ from helpers import SGD, small_tree, smooth_net, start
 import common
 import methods
 import models
-import store
 import trees
-from hardware import Hardware
+from continual_tables.device.hardware import Hardware
+from continual_tables.storage import checkpoints, recording
 
 SIM = Hardware(simdevice.SIM)
 TREE = {"model": partial(small_tree, drop=0, batch_norm=True), "tasks": 2, "test_per_class": 2}
@@ -29,6 +29,15 @@ CASES = {
     "A-GEM": {"method": partial(methods.AGEM, per_task=4)},
     "A-GEM, Adam": {"method": partial(methods.AGEM, per_task=4), "training": replace(SGD, lr=1e-3, optimizer="adam")},
     "LwF": {"method": methods.LwF},
+    "skips": {"model": partial(models.cnn, width=1, skip=True), "training": replace(SGD, lr=1e-3)},
+    "tree, instance norm": TREE
+    | {
+        "model": partial(small_tree, drop=0),
+        "method": methods.GrowTree,
+        "shape": (3, 96, 96),
+        "training": replace(SGD, lr=1e-4),
+        "train_per_class": 4,
+    },
     "PNN": {"method": methods.Grow, "model": partial(models.PNN, width=8)},
     "tree": TREE | {"method": methods.GrowAnnealed, "training": replace(SGD, lr=1e-3), "train_per_class": 6},
 }
@@ -47,17 +56,19 @@ def outcome(options):
             waits.extend(f"{kind} {name} {line}" for kind, name, line in simdevice.events if kind in ("sync", "h2d"))
         simdevice.events.clear()
 
-    with tempfile.TemporaryDirectory() as folder:
-        common.train(method, save=partial(store.save_checkpoint, Path(folder)), progress=step)
-        common.train(resumed := make(hardware=SIM), store.load_checkpoint(Path(folder), SIM.device))
-    common.train(on_cpu := make())
-    gaps = [float((weights(method) - weights(other)).abs().max()) for other in (on_cpu, resumed)]
-    return {"waits": sorted(set(waits)), "from the CPU": gaps[0], "from the resumed run": gaps[1]}
+    with tempfile.TemporaryDirectory() as there, tempfile.TemporaryDirectory() as here:
+        common.fit(method, save=partial(checkpoints.save, Path(there)), progress=step)
+        common.fit(on_cpu := make(), save=partial(checkpoints.save, Path(here)))
+        common.fit(resumed := make(hardware=SIM), checkpoints.load(Path(there)))
+        common.fit(to_cpu := make(), checkpoints.load(Path(there)))
+        common.fit(from_cpu := make(hardware=SIM), checkpoints.load(Path(here)))
+    gaps = [float((weights(method) - weights(other)).abs().max()) for other in (resumed, on_cpu, to_cpu, from_cpu)]
+    return {"waits": sorted(set(waits)), "from the CPU": max(gaps[1:]), "from the resumed run": gaps[0]}
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    common.SAVE_EVERY = -1
+    recording.SAVE_EVERY = -1
     found = {name: outcome(options) for name, options in CASES.items()}
     tree = small_tree((3, 32, 32), [], batch_norm=True).to(SIM.device)
     pixels = torch.cat([torch.randint(60, (4, 3, 8, 8)), 195 + torch.randint(60, (4, 3, 8, 8))]).byte()

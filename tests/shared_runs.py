@@ -8,8 +8,8 @@ from helpers import small_tree, smooth_net, start
 
 import methods
 import models
-from common import Method, Training, train
-from hardware import choose_hardware
+from common import Method, Training, fit
+from continual_tables.device.launcher import choose_hardware
 
 TREE = {"model": partial(small_tree, drop=0), "shape": (3, 64, 64), "tasks": 2, "test_per_class": 3}
 CASES = {
@@ -30,7 +30,7 @@ def outcomes(hardware):
     for name, options in CASES.items():
         training = Training(0.002, 5, 1, momentum=0.8, weight_decay=0.1)
         method = start(**{"model": smooth_net, "training": training, "hardware": hardware, "flip": True} | options)
-        found[name] = (train(method)["accuracy"], dict(method.run.net.named_parameters()))
+        found[name] = (fit(method), dict(method.run.net.named_parameters()))
     return found
 
 

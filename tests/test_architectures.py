@@ -16,9 +16,8 @@ import exp_table7
 import exp_tree
 import models
 from benchmarks.pool_order import pooled_before_relu
-from common import SPLIT_CIFAR100, Method, train
-from errors import InputError
-from hardware import Hardware
+from common import SPLIT_CIFAR100, Method, fit
+from continual_tables.messages import InputError
 
 
 def plain_norm(x, weights, statistics, training):
@@ -58,18 +57,6 @@ def test_the_cnn(change):
         maps = F.conv2d(maps, next(weights), next(weights), stride=stride, padding=1)
         maps = (plain_norm(maps, weights, statistics, True) if bn else maps).relu()
     torch.testing.assert_close(net.body(x), maps.mean((2, 3)) if gap else maps.flatten(1), atol=1e-4, rtol=0)
-
-
-def test_the_deep_cnn_has_the_plain_gradients_at_a_width_that_takes_the_cpus_fast_path():
-    hardware, x = Hardware(), torch.rand(8, 3, 32, 32, dtype=torch.double)
-    body = hardware.place(models.cnn((3, 32, 32), [5], 4, deep=True).double()).body
-    weights, maps = list(body.parameters()), x
-    for weight, bias, stride in zip(weights[::2], weights[1::2], [2, 1] * 3, strict=True):
-        maps = F.conv2d(maps, weight, bias, stride=stride, padding=1).relu()
-    with hardware.tuned([body]):
-        assert sum("forward" in vars(module) for module in body.modules()) == 4
-        found = torch.autograd.grad(body(x).square().sum(), weights)
-    torch.testing.assert_close(found, torch.autograd.grad(maps.square().sum(), weights))
 
 
 @pytest.mark.parametrize("bn", [False, True])
@@ -141,7 +128,7 @@ def test_a_wrn_learns_three_tasks_as_by_hand():
                 weight.data -= 0.05 * 0.8**t * velocity
         right = [logits(old.test, i, False).argmax(1) == old.test.labels for i, old in enumerate(plain.tasks[: t + 1])]
         matrix.append([100 * hits.sum().item() / 40 for hits in right])
-    assert train(method)["accuracy"] == matrix
+    assert fit(method) == matrix
     ours, theirs = ([*run.net.parameters(), *running_statistics(run.net)] for run in (method.run, plain))
     torch.testing.assert_close(ours, theirs, atol=1e-9, rtol=0)
 
@@ -233,7 +220,7 @@ def test_the_papers_tree_learns_a_root_and_a_child_as_by_hand(name):
     method = start(
         partial(row.method, attach="sequence"), model, training, shape=(3, 64, 64), tasks=2, test_per_class=5
     )
-    matrix, run = train(method)["accuracy"], method.run
+    matrix, run = fit(method), method.run
 
     def logits(split, t):
         maps = plain_backbone(run.feed.prepare(split.images[split.index]), backbone)

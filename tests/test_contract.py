@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import namedtuple
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,11 +17,13 @@ from torch import nn
 import common
 import methods
 import models
-import store
-import sweep
 import trees
-from common import Method, Task, Training, evaluate, train
-from errors import InputError
+from common import Method, Task, Training, evaluate, fit
+from continual_tables import checks
+from continual_tables.device.hardware import Hardware
+from continual_tables.messages import InputError
+from continual_tables.storage import checkpoints, recording
+from continual_tables.tables import workers
 
 Pair = namedtuple("Pair", "weight anchor")
 
@@ -100,19 +103,19 @@ OWN |= {"crops": {"method": partial(methods.Replay, budget=6), "crop_padding": 2
 
 @pytest.mark.parametrize("name", OWN)
 def test_a_users_method_resumes_from_any_checkpoint(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(common, "SAVE_EVERY", -1)
+    monkeypatch.setattr(recording, "SAVE_EVERY", -1)
     unbroken, folders = start(**OWN[name]), []
 
     def save(state):
         folders.append(tmp_path / str(len(folders)))
-        store.save_checkpoint(folders[-1], state)
+        checkpoints.save(folders[-1], state)
 
-    train(unbroken, save=save)
-    train(plain := start())
+    fit(unbroken, save=save)
+    fit(plain := start())
     assert len(folders) == 5 and not same(plain.run.net, unbroken.run.net)
     for folder in folders:
-        train(resumed := start(**OWN[name]), store.load_checkpoint(folder, torch.device("cpu")))
-        assert same(resumed.run.net, unbroken.run.net) and resumed.run._curves == unbroken.run._curves
+        fit(resumed := start(**OWN[name]), checkpoints.load(folder))
+        assert same(resumed.run.net, unbroken.run.net) and resumed.run.curves == unbroken.run.curves
 
 
 class Endless(Method):
@@ -141,32 +144,32 @@ def stop(run):
 @pytest.mark.parametrize(("make", "named"), [(lambda: Endless, "self.scales"), (with_class_state, "Shared.seen")])
 def test_what_no_checkpoint_can_hold_is_named_once_and_the_run_starts_over(make, named, tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sweep, "train", watch_tasks(stop))
+        patch.setattr(workers, "fit", watch_tasks(stop))
         run(tmp_path, of=table([replace(ROWS[0], method=make())]))
     assert capsys.readouterr().err.count(named) == 1
     [row] = run(tmp_path, of=table([replace(ROWS[0], method=make())]))[1]["rows"]
     assert "going on" not in capsys.readouterr().out
-    assert row["runs"][0]["accuracy"] == train(start(make(), smooth_net))["accuracy"]
+    assert row["runs"][0]["accuracy"] == fit(start(make(), smooth_net))
 
 
 def test_a_checkpoint_that_cannot_be_rebuilt_starts_over(tmp_path, monkeypatch, capsys):
     own = table([replace(ROWS[0], method=Attribute)])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sweep, "train", watch_tasks(stop))
+        patch.setattr(workers, "fit", watch_tasks(stop))
         run(tmp_path, of=own)
     [folder] = tmp_path.glob("work/*.checkpoint")
-    saved = store.load_checkpoint(folder, torch.device("cpu"))
+    saved = checkpoints.load(folder)
     next(node for node in saved["objects"]["nodes"] if "Pair" in str(node.get("kind")))["kind"] = "os:system"
-    store.save_checkpoint(folder, saved, store._read_about(folder))
+    checkpoints.save(folder, saved, checkpoints.read_about(folder))
     [row] = run(tmp_path, of=own)[1]["rows"]
     assert "starts over" in capsys.readouterr().err
-    assert row["runs"][0]["accuracy"] == train(start(Attribute, smooth_net))["accuracy"]
+    assert row["runs"][0]["accuracy"] == fit(start(Attribute, smooth_net))
 
 
 def test_the_seed_covers_numpy_and_random():
-    train(first := start(Mixup))
+    fit(first := start(Mixup))
     np.random.rand(), random.random()
-    train(second := start(Mixup))
+    fit(second := start(Mixup))
     assert same(first.run.net, second.run.net)
 
 
@@ -201,7 +204,7 @@ def test_the_optimiser_that_is_asked_for_is_the_one_that_steps(way):
 
     clipped = replace(WHOLE, lr=0.002, optimizer="adamw", weight_decay=0.5, clip=0.1)
     options = {"hook": {"method": ByHook}, "begin": {"method": InBegin}}.get(way, {"training": clipped})
-    train(method := plain_start(**options))
+    fit(method := plain_start(**options))
     plain, losses = plain_start().run, []
     for t, (x, y) in enumerate(map(whole, plain.tasks)):
         optimizer = make(plain.net)
@@ -213,11 +216,11 @@ def test_the_optimiser_that_is_asked_for_is_the_one_that_steps(way):
             optimizer.step()
             losses.append([t + (len(losses) % 3 + 1) / 3, loss.item()])
     torch.testing.assert_close(method.run.net.state_dict(), plain.net.state_dict(), atol=1e-4, rtol=0)
-    np.testing.assert_allclose(method.run._curves["epoch_loss"], losses, rtol=2e-3)
+    np.testing.assert_allclose(method.run.curves["epoch_loss"], losses, rtol=2e-3)
 
 
 def test_synaptic_intelligence_equals_a_plain_loop():
-    train(method := plain_start(method=partial(SI, strength=50), training=replace(WHOLE, lr=0.002)))
+    fit(method := plain_start(method=partial(SI, strength=50), training=replace(WHOLE, lr=0.002)))
     plain = plain_start().run
     body = list(plain.net.body.parameters())
     omega = torch.zeros(sum(p.numel() for p in body))
@@ -244,7 +247,7 @@ def test_der_equals_a_plain_loop(monkeypatch):
     """With a memory that holds every image, and samples that take all of it."""
     sample = methods.Buffer.sample
     monkeypatch.setattr(methods.Buffer, "sample", lambda self, count: sample(self, 1000))
-    train(method := plain_start(method=DER))
+    fit(method := plain_start(method=DER))
     plain, memory = plain_start().run, []
     for t, (x, y) in enumerate(map(whole, plain.tasks)):
         for _ in range(3):
@@ -299,10 +302,10 @@ def test_testing_at_any_step_changes_nothing(precision):
             evaluate(self, self.run.tasks[-1])
             return super().loss(batch)
 
-    both = [start(kind, hardware=common.Hardware(precision=precision)) for kind in (Peeking, Method)]
-    assert train(both[0]) == train(both[1]) and same(both[0].run.net, both[1].run.net)
+    both = [start(kind, hardware=Hardware(precision=precision)) for kind in (Peeking, Method)]
+    assert fit(both[0]) == fit(both[1]) and same(both[0].run.net, both[1].run.net)
     with pytest.raises(InputError, match="no outputs for a later task"):
-        train(start(Peeking, scenario="class"))
+        fit(start(Peeking, scenario="class"))
 
 
 def test_a_methods_log_cannot_harm_its_record(tmp_path):
@@ -313,8 +316,13 @@ def test_a_methods_log_cannot_harm_its_record(tmp_path):
 
     status, summary = run(tmp_path, of=table([replace(ROWS[0], method=Chatty)]))
     [record] = records(tmp_path).values()
-    assert status == 0 and summary["rows"][0]["runs"][0]["accuracy"] == train(start(model=smooth_net))["accuracy"]
-    assert record["norms"] == [0, 2, 4] and record["log"] == {"tasks": [[1, 1]], "precision": [0.5], "tree": [1]}
+    assert status == 0 and summary["rows"][0]["runs"][0]["accuracy"] == fit(start(model=smooth_net))
+    assert record["norms"] == [0, 2, 4] and record["log"] == {
+        "tasks": [[1, 1]],
+        "precision": [0.5],
+        "accuracy": [],
+        "tree": [1],
+    }
 
 
 MODELS = {"net": smooth_net, "PNN": partial(models.PNN, width=8), "separate": models.Separate}
@@ -331,7 +339,8 @@ def test_every_shipped_pair_is_refused_or_is_one_that_works():
     passed = set()
     for model, name, scenario in itertools.product(MODELS, METHODS, ("task", "domain", "class")):
         kind = models.Net if model == "net" else getattr(MODELS[model], "func", MODELS[model])
-        if not getattr(METHODS[name], "func", METHODS[name])._refusal(kind, scenario, {}):
+        with suppress(InputError):
+            checks.check_pairing(getattr(METHODS[name], "func", METHODS[name]), {}, kind, scenario)
             passed.add((model, name, scenario))
     plain = set(
         itertools.product(["net"], set(METHODS) - {"Grow", "FitDiscriminant", "GrowTree"}, ("task", "domain", "class"))
@@ -361,8 +370,8 @@ class Renamed(nn.Module):
 
 @pytest.mark.parametrize("method", [methods.LwF, partial(methods.EWC, strength=5)])
 def test_methods_respect_a_networks_own_forward_and_names(method):
-    train(own := start(method, Renamed))
-    train(usual := start(method, smooth_net))
+    fit(own := start(method, Renamed, replace(SGD, weight_decay=0)))
+    fit(usual := start(method, smooth_net, replace(SGD, weight_decay=0)))
     torch.testing.assert_close(list(own.run.net.parameters()), list(usual.run.net.parameters()))
     x = torch.rand(2, 3, 8, 8)
     torch.testing.assert_close(own.features(x), usual.run.net.body(x))

@@ -16,15 +16,14 @@ from helpers import ENVIRONMENT, ROOT, ROWS, SGD, records, run, small_tree, star
 from hypothesis import given
 from hypothesis import strategies as st
 
-import claims
 import common
-import hardware
 import methods
 import models
-import plan
-import store
 import sweep
-from errors import InputError
+from continual_tables.device import hardware, launcher
+from continual_tables.messages import InputError
+from continual_tables.storage import store
+from continual_tables.tables import costs, flags, locks, plan, workers
 
 
 def python(*arguments, **options):
@@ -36,7 +35,7 @@ def test_every_method_runs_and_resumes_on_a_second_device_and_no_step_waits():
     done = python(str(ROOT / "tests/on_sim.py"))
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    assert len(found["methods"]) == 11 and found["predicted"] == [0] * 4 + [1] * 4
+    assert len(found["methods"]) == 13 and found["predicted"] == [0] * 4 + [1] * 4
     for name, outcome in found["methods"].items():
         assert outcome == {"waits": [], "from the CPU": pytest.approx(0, abs=1e-4), "from the resumed run": 0}, name
 
@@ -62,7 +61,7 @@ def gradients_agree(model, side, backend):
     x, found = torch.rand(4, 3, side, side).to(memory_format=torch.channels_last), []
     torch.compiler.reset()
     for compiler in (None, backend):
-        with hardware.Hardware(compiler=compiler).tuned(common.changing_parts(net)):
+        with hardware.Hardware(compiler=compiler).compiling(models.changing_parts(net)):
             loss = F.cross_entropy(net(x, 1 if isinstance(net, models.Growing) else 0), torch.tensor([0, 1, 2, 0]))
         found.append(torch.autograd.grad(loss, [p for p in net.parameters() if p.requires_grad]))
     eager, compiled = (torch.cat([gradient.flatten() for gradient in each]) for each in found)
@@ -107,7 +106,7 @@ def test_a_starved_launch_stops_early_and_leaves_every_run_to_others(tmp_path, m
 
     tried, rows = [], table([replace(ROWS[0], name=str(n), training=replace(SGD, epochs=n)) for n in range(1, 6)])
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "train", starved)
+        patch.setattr(workers, "fit", starved)
         status, _ = run(tmp_path, "--seeds", 0, 1, of=replace(rows, claims=[]))
     [line] = capsys.readouterr().err.splitlines()
     assert (status, len(tried), records(tmp_path)) == (1, 3, {}) and "leaves them all to other launches" in line
@@ -117,31 +116,31 @@ def test_a_run_that_is_too_large_here_stays_open_to_a_launch_that_is_under_way(t
     def too_large_with_bn(method, *more):
         if list(method.run.net.buffers()):
             raise torch.OutOfMemoryError
-        return common.train(method, *more)
+        return common.fit(method, *more)
 
-    flags = sweep.command_line.parse(table(), ["--out", str(tmp_path), "--seeds", "0"])
-    jobs = plan.jobs(table(), plan.entries(table(), flags), flags, hardware.Hardware())
+    given = flags.parse(table(), ["--out", str(tmp_path), "--seeds", "0"])
+    jobs = plan.jobs(table(), plan.entries(table(), given), given, hardware.Hardware())
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "train", too_large_with_bn)
+        patch.setattr(workers, "fit", too_large_with_bn)
         assert run(tmp_path)[0] == 1
-    sweep.work(jobs, flags, hardware.Hardware())
+    workers.work(jobs, given, hardware.Hardware())
     assert [record["status"] for record in records(tmp_path).values()] == ["done"] * 2
 
 
 def test_claiming_looks_at_each_run_a_few_times(tmp_path, monkeypatch):
     jobs, done, looks, place = [SimpleNamespace(id=n) for n in range(200)], set(), [], 0
     store.make_folders(tmp_path)
-    monkeypatch.setattr(claims, "pending", lambda out, job: looks.append(job) or job.id not in done)
-    while place != claims.NONE_LEFT:
+    monkeypatch.setattr(locks, "pending", lambda out, job: looks.append(job) or job.id not in done)
+    while place != locks.NONE_LEFT:
         with ExitStack() as held:
-            done.add(place := claims.claim_next(jobs, tmp_path, held, place))
+            done.add(place := locks.lock_next(jobs, tmp_path, held, place))
     assert len(done) == 201 and len(looks) <= 4 * 200
 
 
 def test_the_cost_of_agem_counts_its_reference_batch():
     def images(**options):
         row = replace(ROWS[0], method=partial(methods.AGEM, **options), training=replace(SGD, epochs=1, batch_size=6))
-        return plan.cost_of(row, plan.Size(0, 0, 0, 10**15), start().run.tasks) / 10**15
+        return sum(costs.of_stages(row, costs.Network(None, 0, 0, 0, 10**15, False), start().run.tasks)) / 10**15
 
     assert images() == pytest.approx(54 + 2 * 18)  # three tasks of 18 images, in three steps each
     assert images(per_task=10, reference_size=16) == pytest.approx(54 + 3 * 10 + 3 * 16)
@@ -149,16 +148,16 @@ def test_the_cost_of_agem_counts_its_reference_batch():
 
 def test_a_network_that_takes_no_step_costs_one_pass():
     row, tasks = replace(ROWS[0], training=replace(SGD, epochs=4)), start().run.tasks
-    costs = [plan.cost_of(row, plan.Size(1, trained, 0, 10**15), tasks) / 10**15 for trained in (0, 1)]
-    assert costs == pytest.approx([54, 4 * 54])
+    found = [costs.of_stages(row, costs.Network(None, 1, trained, 0, 10**15, False), tasks) for trained in (0, 1)]
+    assert [sum(each) / 10**15 for each in found] == pytest.approx([54, 4 * 54])
 
 
 def test_a_tree_with_one_head_for_all_classes_is_costed_by_its_newest_node():
-    by_task, by_class = (plan.measure(small_tree, (3, 64, 64), heads, (2, 2, 2)) for heads in [(2, 2, 2), (6,)])
+    by_task, by_class = (costs.inspect(small_tree, (3, 64, 64), heads, (2, 2, 2)) for heads in [(2, 2, 2), (6,)])
     assert by_class == by_task and by_class.trained > 0
 
 
-def launcher(**options):
+def plugin(**options):
     usual = {"mode": "default", "fullgraph": False, "dynamic": None, "use_regional_compilation": False}
     return SimpleNamespace(**usual | options | {"backend": SimpleNamespace(value=options.get("backend", "NO"))})
 
@@ -166,8 +165,8 @@ def launcher(**options):
 def test_dynamo_options_reach_the_compiler(monkeypatch):
     asked = []
     monkeypatch.setattr(torch, "compile", lambda forward, **options: asked.append(options) or forward)
-    compiler, options = hardware._compiling(launcher(backend="INDUCTOR", mode="max-autotune", dynamic=True))
-    common.train(start(hardware=hardware.Hardware(compiler=compiler, _compile_options=options), tasks=1))
+    compiler, options = launcher._compiler(plugin(backend="INDUCTOR", mode="max-autotune", dynamic=True))
+    common.fit(start(hardware=hardware.Hardware(compiler=compiler, compile_options=options), tasks=1))
     assert asked[0] == {"backend": "inductor", "mode": "max-autotune", "dynamic": True}
 
 
@@ -176,7 +175,7 @@ def test_dynamo_options_reach_the_compiler(monkeypatch):
 )
 def test_dynamo_options_that_would_be_ignored_are_refused(options):
     with pytest.raises(InputError, match="--dynamo"):
-        hardware._compiling(launcher(**options))
+        launcher._compiler(plugin(**options))
 
 
 @pytest.mark.parametrize("name", ["USE_DEEPSPEED=true", "USE_FSDP=true", "GRADIENT_ACCUMULATION_STEPS=2"])
@@ -196,19 +195,19 @@ def test_tf32_is_named_for_the_gpus_that_have_it(monkeypatch):
     found = []
     for capability in ((7, 5), (9, 0)):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, given=capability: given)
-        found.append(hardware._tf32(torch.device("cuda")))
-    assert found == [[], ["convolutions"]] and hardware._tf32(torch.device("cpu")) == []
-    assert hardware.Hardware(torch.device("mps"))._layout == torch.contiguous_format
+        found.append(launcher._tf32(torch.device("cuda")))
+    assert found == [[], ["convolutions"]] and launcher._tf32(torch.device("cpu")) == []
+    assert hardware.Hardware(torch.device("mps")).layout(torch.nn.Flatten()) == torch.contiguous_format
 
 
 @pytest.mark.parametrize(
     ("loads", "threads"), [([3, 9, 0, 20], 4), ([100, 2, 0, 0], 3), ([50, 45, 99, 0], 2), ([100] * 4, 1)]
 )
 def test_busy_cores_are_left_alone(loads, threads, monkeypatch):
-    monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
-    monkeypatch.setattr(hardware.psutil, "cpu_percent", lambda *_, **__: [*loads, 100])
+    monkeypatch.setattr(launcher.os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    monkeypatch.setattr(launcher.psutil, "cpu_percent", lambda *_, **__: [*loads, 100])
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as a bare launcher sets it
-    hardware.choose_hardware(sweep.Accelerator(), None, False)
+    launcher.choose_hardware(sweep.Accelerator(), None, False)
     assert torch.get_num_threads() == threads
 
 

@@ -18,10 +18,11 @@ from helpers import ENVIRONMENT, ROOT, ROWS, records, results, run, shades, smoo
 import common
 import exp_table1
 import same
-import store
 import sweep
 from common import Method, Published
-from errors import InputError
+from continual_tables.messages import InputError
+from continual_tables.storage import keys, store
+from continual_tables.tables import plan, workers
 
 
 def scaled(factor):
@@ -56,8 +57,10 @@ def test_twins_get_runs_of_their_own(tmp_path):
 
 
 EDITS = {
-    "ten times the rate": ("common.py", "run.training.lr * run", "10 * run.training.lr * run", False),
-    "batching": ("batches.py", "generator=self.rng) < 0.5", "generator=self.rng) < 0.1", False),
+    "ten times the rate": ("common.py", "settings.lr * settings", "10 * settings.lr * settings", False),
+    "batching": ("continual_tables/device/batches.py", "generator=self.rng) < 0.5", "generator=self.rng) < 0.1", False),
+    "the held-out share": ("continual_tables/data/sources.py", '"test": 0.2', '"test": 0.3', False),
+    "how often it saves": ("continual_tables/storage/recording.py", "= 120.0", "= 60.0", True),
     "a default": ("common.py", "lr_decay: float = 1.0", "lr_decay: float = 0.5", False),
     "an unused field": ("common.py", "    epochs: int\n", "    epochs: int\n    unused: int = 3\n", True),
     "a new model": ("models.py", "\ndef mlp(", "\n# Words.\ndef tiny():\n    pass\n\n\ndef mlp(", True),
@@ -67,30 +70,31 @@ EDITS = {
 def test_edits_to_the_shared_modules(tmp_path):
     """Each edit in its own copy of the modules, all imported by one process in turn."""
     for number, (file, old, new, _) in enumerate(EDITS.values()):
-        shutil.copytree(ROOT / "key_history", tmp_path / str(number) / "key_history")
+        shutil.copytree(ROOT / "continual_tables", tmp_path / str(number) / "continual_tables")
         for path in ROOT.glob("*.py"):
-            text = path.read_text(encoding="utf-8")
-            assert path.name != file or text.count(old) == 1
-            (tmp_path / str(number) / path.name).write_text(
-                text.replace(old, new) if path.name == file else text, "utf-8"
-            )
+            shutil.copy(path, tmp_path / str(number))
+        text = (ROOT / file).read_text(encoding="utf-8")
+        assert text.count(old) == 1
+        (tmp_path / str(number) / file).write_text(text.replace(old, new), "utf-8")
     program = f"""
 import pathlib, sys
 for folder in sorted(pathlib.Path().resolve().iterdir()):
     sys.path.insert(0, str(folder))
-    import exp_table1, keys
-    found = keys._identifier()(exp_table1.ROWS[0])
+    import exp_table1
+    from continual_tables.tables import plan
+    found = plan.identifier()(exp_table1.ROWS[0])
     print(found.key, *found.older)
-    for name in {[path.stem for path in ROOT.glob("*.py")]}:
-        sys.modules.pop(name, None)
+    for name in list(sys.modules):
+        if name.partition(".")[0] in {["continual_tables", *(path.stem for path in ROOT.glob("*.py"))]}:
+            del sys.modules[name]
 """
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True
     )
-    unedited = sweep.plan.keys._identifier()(exp_table1.ROWS[0])
+    unedited = plan.identifier()(exp_table1.ROWS[0])
     found = [line.split() for line in done.stdout.splitlines()]
-    assert [keys == [unedited.key, *unedited.older] for keys in found] == [e[-1] for e in EDITS.values()], done.stderr
-    assert [len(keys) for keys in found] == [1, 1, 1, 2, 2]  # an edited loop does not get release 0.1's runs either
+    assert [each == [unedited.key, *unedited.older] for each in found] == [e[-1] for e in EDITS.values()], done.stderr
+    assert [len(each) for each in found] == [1 + e[-1] for e in EDITS.values()]  # nor does it get the runs of format 1
 
 
 def from_variable():
@@ -145,7 +149,7 @@ def test_a_checkpoint_of_other_reads_is_neither_resumed_nor_lost(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     put("2", monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sweep, "train", watch_tasks(stop))
+        patch.setattr(workers, "fit", watch_tasks(stop))
         run(tmp_path, of=reading(from_variable))
     for value, resumed in (("3", False), ("2", True)):
         put(value, monkeypatch)
@@ -159,7 +163,7 @@ def test_a_file_that_changes_under_a_run_stops_it(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     put("2", monkeypatch)
-    monkeypatch.setattr(sweep, "train", watch_tasks(edit))
+    monkeypatch.setattr(workers, "fit", watch_tasks(edit))
     with pytest.raises(InputError, match=r'"plain" reads scale.json, which changed .* again'):
         run(tmp_path, of=reading(from_file))
 
@@ -249,13 +253,13 @@ def test_a_read_only_folder_is_reported_on(tmp_path, monkeypatch, capsys):
     def refuse(*_, **__):
         raise PermissionError(13, "Permission denied")
 
-    flags = ["--dataset", shades(tmp_path / "images"), "--rows", "plain"]
-    [row] = run(out := tmp_path / "out", *flags)[1]["rows"]
+    given = ["--dataset", shades(tmp_path / "images"), "--rows", "plain"]
+    [row] = run(out := tmp_path / "out", *given)[1]["rows"]
     shutil.rmtree(out / "cache")
     before = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
     monkeypatch.setattr(store.tempfile, "TemporaryFile", refuse)  # permissions would not hold for root
     capsys.readouterr()
-    assert run(out, *flags, "--report-only")[0] == 0
+    assert run(out, *given, "--report-only")[0] == 0
     assert f"{row['average_accuracy']['mean']:.1f}" in (said := capsys.readouterr().out) and "read-only" in said
     assert {path: path.stat().st_mtime_ns for path in out.rglob("*")} == before
 
@@ -276,13 +280,13 @@ def test_data_parallel_runs_with_bn_are_another_experiment(tmp_path):
 
 def test_a_listed_definition_counts_by_its_first_digest_wherever_it_is_reached(monkeypatch):
     row, known = replace(ROWS[0], method=scaled(2)), same.digests({})
-    before = sweep.plan.key_of(row)
+    before = plan.identifier()(row).key
     monkeypatch.setattr(common.Method, "new_hook", lambda self: None, raising=False)
-    assert sweep.plan.key_of(row) != before
+    assert plan.identifier()(row).key != before
     added = [(digest, known[name]) for name, digest in same.digests(known).items() if digest != known[name]]
-    pairs = sweep.plan.keys._pairs
-    monkeypatch.setattr(sweep.plan.keys, "_pairs", lambda path: pairs(path) + added)
-    assert len(added) == 1 and sweep.plan.key_of(row) == before
+    pairs = keys.read_pairs
+    monkeypatch.setattr(keys, "read_pairs", lambda path: pairs(path) + added)
+    assert len(added) == 1 and plan.identifier()(row).key == before
 
 
 def test_versions_agree_within_a_thousandth_of_how_far_the_weights_move():

@@ -10,12 +10,11 @@ from helpers import ROWS, SGD, TINY, records, run, same, small_net, table
 from PIL import Image
 
 import common
-import folders
 import methods
-import sources
-import store
-from errors import InputError
-from hardware import Hardware
+from continual_tables.data import folders, sources
+from continual_tables.device.hardware import Hardware
+from continual_tables.messages import InputError
+from continual_tables.storage import checkpoints, recording
 
 CLASSES = ["n03", "n01", "n04", "n02"]
 
@@ -158,16 +157,16 @@ def test_every_kind_of_image_decodes_to_the_same_pixels(tmp_path):
         image.save(tmp_path / name)
     grey.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
     for path in tmp_path.iterdir():
-        assert np.array_equal(folders.decode(str(path)), np.stack([values] * 3, 2)), path.name
+        assert np.array_equal(folders.decode(str(path)).image, np.stack([values] * 3, 2)), path.name
     Image.new("RGBA", (2, 2), (9, 9, 9, 0)).save(tmp_path / "clear.png")
-    assert folders.decode(str(tmp_path / "clear.png")).getpixel((0, 0)) == (255, 255, 255)
+    assert folders.decode(str(tmp_path / "clear.png")).image.getpixel((0, 0)) == (255, 255, 255)
     assert np.array_equal(folders.square(grey.convert("RGB"), 4)[0], values[:, 1:5])
 
 
 def test_a_small_set_is_decoded_once_until_it_changes(clean, tmp_path, monkeypatch):
     build(root := tmp_path / "set")
     decoded, decode = [], folders.decode
-    monkeypatch.setattr(folders, "decode", lambda path, at_least: decoded.append(path) or decode(path))
+    monkeypatch.setattr(folders, "decode", lambda path, *_: decoded.append(path) or decode(path))
     assert read(root).digest == read(root).digest and len(decoded) == 28
     for cached in (tmp_path / "cache").glob("*.npz"):
         cached.write_bytes(cached.read_bytes()[:-30])
@@ -208,18 +207,18 @@ def test_a_large_set_is_streamed_with_the_same_pixels(clean, tmp_path, monkeypat
 
 def test_a_streamed_run_with_random_crops_resumes_within_a_task(tmp_path, monkeypatch):
     build(tmp_path / "set")
-    monkeypatch.setattr(common, "SAVE_EVERY", -1)
+    monkeypatch.setattr(recording, "SAVE_EVERY", -1)
     data, benchmark = read(tmp_path / "set", stream=True), replace(TINY, crop=True, flip=True)
     unbroken, resumed = (
         methods.Replay(common.make_run(small_net, benchmark, SGD, [data], 0, Hardware()), 6) for _ in "ab"
     )
     examples = unbroken.examples()
-    crops = [next(unbroken.run.feed.pixels(examples, [torch.arange(8)], seed)) for seed in (0, 0, 100)]
+    crops = [examples.images[[(n, seed + n) for n in range(8)]] for seed in (0, 0, 100)]
     assert torch.equal(crops[0], crops[1]) and not torch.equal(crops[0], crops[2])
-    log = common.train(unbroken, save=partial(store.save_checkpoint, tmp_path / "checkpoint"))
-    saved = store.load_checkpoint(tmp_path / "checkpoint", torch.device("cpu"))
-    assert (len(saved["log"]["accuracy"]), saved["epoch"]) == (1, 1)
-    assert common.train(resumed, saved) == log and same(resumed.run.net, unbroken.run.net)
+    log = common.fit(unbroken, save=partial(checkpoints.save, tmp_path / "checkpoint"))
+    saved = checkpoints.load(tmp_path / "checkpoint")
+    assert (len(saved["accuracy"]), saved["epochs_done"]) == (1, 1)
+    assert common.fit(resumed, saved) == log and same(resumed.run.net, unbroken.run.net)
 
 
 def test_without_imagenet_the_other_rows_run(tmp_path):

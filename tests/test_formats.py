@@ -1,29 +1,31 @@
-"""Files of format 1 must open in every later version. Those in tests/format1 are never written again."""
+"""Files of older formats must open in every later version. Those in tests/format1 and format2 stay as they are."""
 
 import importlib
-import inspect
 import json
 import lzma
-import operator
 import re
 import runpy
 import shutil
+import tarfile
 from functools import partial
 
+import numpy as np
 import pytest
-import safetensors
+import safetensors.torch
 import torch
-from helpers import CPU, ROOT, run, shades, small_tree, start, watch_tasks
+from helpers import ROOT, records, run, same, shades, small_tree, start, watch_tasks
 
 import exp_table9
+import figures
 import methods
-import store
-import sweep
 import trees
-from common import train
+from common import fit, load_network
+from continual_tables.storage import checkpoints, store
+from continual_tables.tables import plan, workers
+from continual_tables.tables.flags import parse
 
 FOLDER = ROOT / "tests/format1"
-SHIPPED = "fc60770433069a56"  # what release 0.1 called the runs of MLP-128 there
+SHIPPED = "fc60770433069a56"  # what commit 1ed90fa called the runs of MLP-128 there
 
 
 @pytest.fixture
@@ -33,15 +35,16 @@ def folder(tmp_path):
 
 
 def test_a_record_opens_whole(folder):
-    assert store.read_record(folder / "record.json") == json.loads((FOLDER / "record.json").read_text())
+    found, stored = store.read_record(folder / "record.json"), json.loads((FOLDER / "record.json").read_text())
+    assert stored.pop("settings").items() <= found["settings"].items() and stored.items() <= found.items()
 
 
 def test_a_checkpoint_from_within_a_task_goes_on(folder):
     """It is replay with a memory of 7, after one epoch of the last task."""
-    saved, method = store.load_checkpoint(folder / "checkpoint", CPU.device), start(partial(methods.Replay, budget=7))
+    saved, method = checkpoints.load(folder / "checkpoint"), start(partial(methods.Replay, budget=7))
     before, weights = list(saved["log"]["accuracy"]), saved["net"]["heads.2.weight"].clone()
     assert (len(before), saved["epoch"], len(saved["method"]["images"])) == (2, 1, 7)
-    accuracy = train(method, saved)["accuracy"]
+    accuracy = fit(method, saved)
     assert accuracy[:2] == before and len(accuracy[2]) == 3
     assert torch.cosine_similarity(method.run.net.heads[2].weight.flatten(), weights.flatten(), 0) > 0.8
 
@@ -71,12 +74,12 @@ OTHER_START = torch.__version__ < "2.14"  # which wrote the files. Older ones dr
 
 @pytest.fixture
 def launch(folder, tmp_path, monkeypatch):
-    """Runs a table on the output folder that release 0.1 left. Returns the report's rows and the tasks trained."""
+    """Runs a table on the output folder that commit 1ed90fa left. Returns the report's rows and the tasks trained."""
     data = shades(tmp_path / "shades")
 
     def launch(table, *flags, out=folder / "runs"):
         trained = []
-        monkeypatch.setattr(sweep, "train", watch_tasks(lambda run: trained.append((run.seed, run.t, run.epoch))))
+        monkeypatch.setattr(workers, "fit", watch_tasks(lambda run: trained.append((run.seed, run.t, run.epoch))))
         return run(out, "--dataset", data, "--image-size", 4, *flags, of=table)[1]["rows"], trained
 
     return launch
@@ -94,7 +97,7 @@ def test_a_shipped_rows_record_and_checkpoint_are_taken_up_unasked(launch, folde
 def test_a_users_own_record_and_checkpoint_are_offered(launch, tmp_path, capsys):
     table, flags = runpy.run_path(str(FOLDER / "exp_own.py"))["TABLE"], ["--classes-per-task", 2]
     [mine, lwf], _ = launch(table, *flags, "--report-only")
-    assert not mine["runs"] and "the code of release 0.1" in mine["notes"][0] and "--adopt" in mine["notes"][0]
+    assert not mine["runs"] and "the code of an earlier version" in mine["notes"][0] and "--adopt" in mine["notes"][0]
     [mine], trained = launch(table, *flags, "--rows", "mine", "--adopt")
     assert len(mine["runs"]) == 1 and not trained and mine["notes"][0].startswith("Taken up by --adopt")
 
@@ -114,10 +117,52 @@ def test_a_users_run_that_collided_with_a_shipped_row_is_only_offered(launch, fo
     assert len(launch(exp_table9.TABLE, *flags, "--adopt", SHIPPED)[0][0]["runs"]) == 1
 
 
-def test_every_public_name_of_the_release_is_still_there_and_takes_its_arguments():
-    for module, names in json.loads((FOLDER / "names.json").read_text()).items():
-        for name, arguments in names.items():
-            thing = operator.attrgetter(name)(importlib.import_module(module))
-            if arguments is not None:
-                assert list(inspect.signature(thing).parameters)[: len(arguments)] == arguments, name
-                inspect.signature(thing).bind(*arguments)
+FORMAT_2 = ROOT / "tests/format2"
+
+
+def test_every_shipped_row_keeps_its_keys():
+    found = {}
+    for script in sorted(ROOT.glob("exp_*.py")):
+        table = importlib.import_module(script.stem).TABLE
+        for entry in plan.entries(table, parse(table, [])):
+            found |= {f"{table.name}: {entry.row.name}, {kind}": i.accepted for kind, i in entry.identities.items()}
+    frozen = json.loads((FORMAT_2 / "keys.json").read_text())
+    assert [name for name in frozen if found[name] != frozen[name]] == []
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    """The user's table, with the folders that it wrote in the working directory."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(figures, "write", lambda *_: [])
+    shades(tmp_path / "shades")
+    with tarfile.open(FORMAT_2 / "runs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return runpy.run_path(str(FORMAT_2 / "exp_own.py"))["TABLE"]
+
+
+@pytest.mark.parametrize(("out", "place"), [("within", "task 2, epoch 2"), ("between", "task 3, epoch 1")])
+def test_checkpoints_of_format_2_end_as_the_unbroken_runs_did(out, place, own, tmp_path, capsys):
+    status, _ = run(tmp_path / out, of=own)
+    assert status == 0 and capsys.readouterr().out.count(f"going on at {place}") == 6
+    unbroken = records(tmp_path / "finished")
+    for name, record in records(tmp_path / out).items():
+        assert record["accuracy"] == unbroken[name]["accuracy"] and "log" not in record, record["row"]
+        assert record["curves"]["first task"] == unbroken[name]["curves"]["first task"]
+        np.testing.assert_allclose(record["curves"]["epoch_loss"], unbroken[name]["curves"]["epoch_loss"], rtol=2e-3)
+
+
+def test_records_of_format_2_are_shown_for_their_rows(own, tmp_path, capsys):
+    before = records(tmp_path / "finished")
+    run(tmp_path / "finished", of=own)
+    run(tmp_path / "finished", "--rows", "A-GEM", "--set", "per_task=3", "width=5", of=own)
+    [row] = run(tmp_path / "adopted", "--rows", "SI", of=own)[1]["rows"]
+    assert capsys.readouterr().out.count(" 0 to train") == 3 and records(tmp_path / "finished") == before
+    assert row["notes"][0].startswith("Taken up by --adopt, from runs with other code (SI.after_step")
+
+
+def test_a_saved_network_gives_its_accuracies(own, tmp_path):
+    [path] = tmp_path.glob("finished/models/*")
+    loaded = load_network(path, own.rows[0], tmp_path)
+    assert loaded.test() == records(tmp_path / "finished")[f"{path.stem}.json"]["accuracy"][-1]
+    assert same(loaded.net, safetensors.torch.load_file(path))

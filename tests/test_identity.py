@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import identity
 import models
-from identity import fingerprint
+from continual_tables.storage import identity
+from continual_tables.storage.identity import fingerprint
 
 SOURCE = """
 from torch import nn
@@ -159,7 +159,7 @@ def thing():
     import hypothesis
     return axes.plot(beta(1, 1)), tabulate([]), pyplot.close(figure)
 """
-    walk, before = identity._Walk(), fingerprint(load(source).thing)
+    walk, before = identity.Walk(), fingerprint(load(source).thing)
     np.random.beta(1, 1)
     walk.describe(thing := load(source).thing)
     assert fingerprint(thing) == before and walk.functions == [thing]

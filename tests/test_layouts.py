@@ -11,17 +11,15 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROWS, pretrained, run, same, table
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image, features
 
-import images
-import sources
-import weights
-from batches import Feeder, Task
 from common import Published
-from errors import InputError
-from hardware import Hardware
+from continual_tables.data import images, sources, weights
+from continual_tables.device.batches import Feeder, Task
+from continual_tables.device.hardware import Hardware
+from continual_tables.messages import InputError
 
 SHADES = {"dark": 20, "light": 200}
 
@@ -44,9 +42,9 @@ def read(root, stream=False):
 
 def shades(data):
     """Of each split, by class."""
-    feed, found = Feeder((3, 8, 8), (0,), (1,), False, Hardware()), []
+    feed, found = Feeder(ROWS[0].benchmark, Hardware()), []
     for split in (data.train, data.test):
-        [pixels] = feed.pixels(feed.examples([Task(split, split)]), [torch.arange(len(split))])
+        pixels = feed.stored(feed.examples([Task(split, split)]))
         found.append({n: sorted(pixels[split.labels == c, 0, 0, 0].tolist()) for c, n in enumerate(data.classes)})
     return found
 
@@ -199,9 +197,9 @@ def test_deep_images_are_scaled_by_one_rule(dtype, scale, white, stream, tmp_pat
         classes(tmp_path / "set" / split, numbers, "tif", dtype=dtype, scale=scale)
     data = read(tmp_path / "set", stream)
     assert shades(data) == RIGHT and f"0 is black and {white} is white" in data.remarks[0] and not data.notes
-    if stream:  # what release 0.1 made its digest from is kept only where it read the pixels rightly
+    if stream:  # what format 1 made its digest from is kept only where it read the pixels rightly
         file_hashes = [sources.readers.content_hash(p.read_bytes()) for p in sorted(tmp_path.glob("set/train/*/*"))]
-        hashes = sources._read(tmp_path / "set", 8, None, True).splits[0].hashes.tolist()
+        hashes = sources.read_folder(tmp_path / "set", 8, None, True).splits[0].hashes.tolist()
         assert (hashes == file_hashes) == ((dtype, white) in [("uint16", 65536), ("float32", 256)])
 
 
@@ -221,9 +219,11 @@ def test_twelve_bits_of_colour_in_sixteen(tmp_path):
 
 @given(st.floats(-1e6, 1e6, width=32), st.floats(2**-10, 1e6, width=32))
 def test_no_range_of_floats_comes_out_black(least, span):
-    values = np.array([least, least + span, np.nan])
-    ends = images._ends(images._FLOAT, values[0], values[1])
-    pixels, _ = images._to_8_bits(values, "{} {}".format(*ends))
+    values = np.array([least, least + span, np.nan], np.float32).astype(float)
+    assume(values[0] < values[1])
+    ends = images.range_for(images.FLOAT, values[0], values[1])
+    decoded = images._to_8_bits(Image.fromarray(values[None].astype(np.float32)), None, {images.FLOAT: ends})
+    [pixels] = np.asarray(decoded.image)
     assert pixels[0] <= pixels[1] >= 16 and pixels[2] == 0
 
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 import common
 import methods
 import models
-import sources
-import store
-from common import Method, Training, average_accuracy, forgetting, learning_accuracy, train
-from errors import Diverged
-from hardware import Hardware
+from common import Method, Training, average_accuracy, fit, forgetting, learning_accuracy
+from continual_tables.data import sources
+from continual_tables.device.hardware import Hardware
+from continual_tables.messages import Diverged
+from continual_tables.storage import checkpoints, recording
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_the_loop_equals_a_plain_one(training):
         tests = [(i, old.test) for i, old in enumerate(plain.tasks[: t + 1])]
         right = [plain.net(test.images[test.index] / 255, i).argmax(1) == test.labels for i, test in tests]
         matrix.append([100 * hits.sum().item() / 40 for hits in right])
-    assert train(method)["accuracy"] == matrix
+    assert fit(method) == matrix
     torch.testing.assert_close(method.run.net.state_dict(), plain.net.state_dict(), atol=2e-3, rtol=0)
 
 
@@ -63,10 +63,10 @@ def test_the_seed_decides_everything():
     assert [task.names for task in first.run.tasks] == [task.names for task in start(model=smooth_net).run.tasks]
     assert [task.names for task in first.run.tasks] != [task.names for task in other.run.tasks]
     assert not same(first.run.net, other.run.net)
-    log = train(first)
+    log = fit(first)
     torch.rand(5)
-    assert train(again) == log and same(first.run.net, again.run.net)
-    assert train(start(tasks=2))["accuracy"] == log["accuracy"][:2]
+    assert fit(again) == log and same(first.run.net, again.run.net)
+    assert fit(start(tasks=2)) == log[:2]
 
 
 def test_other_heads_do_not_move_under_momentum_and_weight_decay():
@@ -76,7 +76,7 @@ def test_other_heads_do_not_move_under_momentum_and_weight_decay():
         heads.append([head.weight.clone() for head in method.run.net.heads])
 
     note()
-    train(method, save=note)
+    fit(method, save=note)
     note()
     for t in range(3):
         assert [not torch.equal(a, b) for a, b in zip(heads[t], heads[t + 1], strict=True)] == [
@@ -106,18 +106,18 @@ EVERY_METHOD["tree+, no task label"]["method"] = methods.GrowAnnealed
 
 @pytest.mark.parametrize("name", EVERY_METHOD)
 def test_a_run_resumed_from_any_checkpoint_equals_an_unbroken_one(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(common, "SAVE_EVERY", -1)
+    monkeypatch.setattr(recording, "SAVE_EVERY", -1)
     unbroken, folders = start(**EVERY_METHOD[name]), []
 
     def save(state):
         folders.append(tmp_path / str(len(folders)))
-        store.save_checkpoint(folders[-1], state)
+        checkpoints.save(folders[-1], state)
 
-    log = train(unbroken, save=save)
-    assert len(folders) == unbroken.run.training.epochs * len(log["accuracy"]) - 1  # after every epoch but the last
+    log = fit(unbroken, save=save)
+    assert len(folders) == unbroken.run.training.epochs * len(log) - 1  # after every epoch but the last
     for folder in folders:
         resumed = start(**EVERY_METHOD[name])
-        assert train(resumed, store.load_checkpoint(folder, torch.device("cpu"))) == log
+        assert fit(resumed, checkpoints.load(folder)) == log
         assert same(resumed.run.net, unbroken.run.net)
 
 
@@ -137,12 +137,12 @@ def test_mixed_precision_and_compiling_follow_fp32(name, hardware, monkeypatch):
     for method in (start(**options), start(**options, hardware=hardware)):
         before = {}
 
-        def note(state, before=before):
-            before.update({key: value.clone() for key, value in state["net"].items()})
+        def note(state, before=before, net=method.run.net):
+            before.update({key: value.clone() for key, value in net.state_dict().items()})
 
         before.update({key: value.clone() for key, value in method.run.net.state_dict().items()})
-        monkeypatch.setattr(common, "SAVE_EVERY", -1)
-        train(method, save=note)
+        monkeypatch.setattr(recording, "SAVE_EVERY", -1)
+        fit(method, save=note)
         last = {key: p for key, p in method.run.net.named_parameters() if p.requires_grad}
         moves.append(torch.cat([(p - before[key]).flatten() for key, p in last.items()]))
     assert moves[0].norm() > 0
@@ -154,7 +154,7 @@ def test_mixed_precision_and_compiling_follow_fp32(name, hardware, monkeypatch):
 def test_methods_learn_with_one_head(name, scenario):
     options = EVERY_METHOD[name] | {"training": replace(SGD, epochs=8), "scenario": scenario, "flip": False}
     method = start(**options)
-    accuracy = train(method)["accuracy"]
+    accuracy = fit(method)
     assert [head.out_features for head in method.run.net.heads] == [2 if scenario == "domain" else 6]
     assert average_accuracy(accuracy[:1]) > (100 / 6 if name == "joint" and scenario == "class" else 50)
 
@@ -169,7 +169,7 @@ def test_class_incremental_tests_see_no_task_label_and_only_the_classes_so_far()
             return logits
 
     method = start(Watching, scenario="class")
-    train(method)
+    fit(method)
     assert seen == {(0, 0, 2), (1, 0, 4), (2, 0, 6)}
     assert [task.test.labels.unique().tolist() for task in method.run.tasks] == [[0, 1], [2, 3], [4, 5]]
 
@@ -210,7 +210,7 @@ def test_held_out_images_are_training_images_that_are_not_trained_on():
 def test_networks_learn_and_forget_on_generated_data():
     benchmark, data = replace(common.SPLIT_CIFAR100, shape=(3, 8, 8)), sources.generated(20, 100, 50)
     run = common.make_run(partial(models.mlp, width=16), benchmark, Training(0.05, 8, 5), [data], 0, Hardware())
-    accuracy = train(Method(run))["accuracy"]
+    accuracy = fit(Method(run))
     assert learning_accuracy(accuracy) > 50 and forgetting(accuracy) > 10
 
 
@@ -218,4 +218,4 @@ def test_networks_learn_and_forget_on_generated_data():
 def test_divergence_is_noticed(precision):
     training = replace(SGD, lr=1e30, epochs=20)
     with pytest.raises(Diverged, match="task 1"):
-        train(start(model=partial(models.mlp, width=8), training=training, hardware=Hardware(precision=precision)))
+        fit(start(model=partial(models.mlp, width=8), training=training, hardware=Hardware(precision=precision)))

@@ -14,8 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import methods
 import models
-from common import Method, make_optimizer, train
-from hardware import Hardware, flat_gradient
+from common import Method, fit
+from continual_tables.device.hardware import Hardware, flat_gradient
 
 
 def whole_task(run):
@@ -82,7 +82,7 @@ def test_replay_keeps_its_budget_and_its_balance():
             sorted(Counter(zip(*(method.state[k].tolist() for k in ("tasks", "labels")), strict=True)).values())
         )
 
-    train(method, save=note)
+    fit(method, save=note)
     note()
     assert counts == [[5, 5], [2, 2, 3, 3], [1, 1, 2, 2, 2, 2]]
 
@@ -133,15 +133,15 @@ def test_class_incremental_training_equals_a_plain_loop(kind, batch_size, rememb
             optimizer.step()
         right = [logits(task.test, classes).argmax(1) == task.test.labels for task in seen]
         matrix.append([100 * hits.sum().item() / 40 for hits in right])
-    assert train(method)["accuracy"] == matrix
+    assert fit(method) == matrix
     torch.testing.assert_close(method.run.net.state_dict(), plain.net.state_dict())
 
 
 @pytest.mark.parametrize("scale", [1, 65536, 1e30])
 def test_the_projection_worked_by_hand(scale):
     reference = scale * torch.tensor([1.0, 1.0])
-    assert methods.project(scale * torch.tensor([2.0, -1.0]), reference) is None
-    assert methods.project(torch.ones(2), torch.zeros(2)) is None
+    assert torch.equal(methods.project(agreeing := scale * torch.tensor([2.0, -1.0]), reference), agreeing)
+    assert torch.equal(methods.project(torch.ones(2), torch.zeros(2)), torch.ones(2))
     torch.testing.assert_close(
         methods.project(scale * torch.tensor([1.0, -3.0]), reference) / scale, torch.tensor([2.0, -2.0])
     )
@@ -155,7 +155,7 @@ def test_an_overflowed_reference_spoils_the_step_so_that_the_scaler_skips_it():
 def test_agem_projects_only_a_gradient_that_disagrees(agree):
     method = start(partial(methods.AGEM, per_task=18, reference_size=18), smooth_net, scenario="domain")
     run, batch = method.run, whole_task(method.run)
-    make_optimizer(run, 0, None)
+    run.parameters = list(run.net.parameters())
     method.end()
     run.net.heads[0].weight.data *= 0.1  # near chance, the opposite labels give nearly the opposite gradient
     new = batch if agree else batch._replace(y=1 - batch.y)
@@ -191,7 +191,7 @@ def test_agem_with_adam_and_a_head_for_each_task_equals_a_plain_loop():
             for parameter, g, r in zip(parameters, new, old, strict=True):
                 parameter.grad = g if share >= 0 or r is None else (0 if g is None else g) - share * r
             optimizer.step()
-    train(method)
+    fit(method)
     assert set(agreed) == {True, False}
     torch.testing.assert_close(method.run.net.state_dict(), plain.net.state_dict())
 
@@ -199,7 +199,7 @@ def test_agem_with_adam_and_a_head_for_each_task_equals_a_plain_loop():
 def test_joint_training_uses_every_head():
     method = start(methods.Joint, training=replace(SGD, epochs=8, weight_decay=0))
     before = copy.deepcopy(method.run.net.heads)
-    [accuracy] = train(method)["accuracy"]
+    [accuracy] = fit(method)
     assert len(accuracy) == 3 and min(accuracy) > 50
     assert not any(same(old, new) for old, new in zip(before, method.run.net.heads, strict=True))
 
@@ -232,7 +232,7 @@ def three_epochs_of_lwf(kind=methods.LwF, model=smooth_net, **options):
     method, seen = start(partial(kind, strength=2), model, replace(SGD, epochs=3), **options), []
     ask = method._ask
     method._ask = lambda x: seen.append(len(x)) or ask(x)
-    train(method)
+    fit(method)
     return method, sum(seen)
 
 
@@ -272,7 +272,7 @@ def test_pnn_keeps_old_columns_and_trains_its_adapters():
             learned.append(copy.deepcopy(self.run.net.nodes[-1]))
 
     method = start(Watching, partial(models.PNN, width=32), replace(SGD, weight_decay=0))
-    train(method)
+    fit(method)
     assert all(same(then, now) for then, now in zip(learned, method.run.net.nodes, strict=True))
     for before, after in zip(born[2][:4], learned[2][:4], strict=True):
         assert before.scales.shape == (2, 1) and (before.scales != after.scales).all()

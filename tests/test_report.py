@@ -11,10 +11,10 @@ from helpers import ROWS, records, run, shades, table
 from PIL import Image
 
 import figures
-import report
-import store
-import verdicts
 from common import Claim, Published, Table
+from continual_tables.storage import store
+from continual_tables.tables import summary as summary_of
+from continual_tables.tables import verdicts
 from methods import Joint
 
 PAPER = Published(0.3, (62.2, 1.35), (12.6, 1.14), (74.1, 7.72))
@@ -64,14 +64,14 @@ def test_one_shared_seed_must_beat_our_own_spread_where_none_is_published(higher
         runs = [{"seed": seed, "accuracy": [[end]], "test_images": 10_000} for seed, end in enumerate(ends)]
         rows[name] = {"runs": runs}
     entries = dict.fromkeys(rows, SimpleNamespace(own=SimpleNamespace(published=None)))
-    claim = report.summarise_claim(Claim("", "average_accuracy", "low", "high"), rows, entries)
+    claim = summary_of.summarise_claim(Claim("", "average_accuracy", "low", "high"), rows, entries)
     assert claim["verdict"] == f"{verdict} (one seed)"
 
 
 def test_published_rows_that_break_the_definitions():
-    assert verdicts.impossible(Published(23.6, (56.2, 0.88), (9.5, 0.38), (67.8, 5.09)), 20)
-    assert not verdicts.impossible(PAPER, 20)
-    assert not verdicts.impossible(Published(0.1, (70.8, 0.68), (31.4, 0.9), (96.0, 0.9)), 5)  # within rounding
+    assert verdicts.forced_forgetting(Published(23.6, (56.2, 0.88), (9.5, 0.38), (67.8, 5.09)), 20)
+    assert not verdicts.forced_forgetting(PAPER, 20)
+    assert not verdicts.forced_forgetting(Published(0.1, (70.8, 0.68), (31.4, 0.9), (96.0, 0.9)), 5)  # within rounding
 
 
 @pytest.mark.parametrize(("forgetting", "noted"), [(14.7, True), (15.0, False)])
@@ -149,7 +149,7 @@ def test_a_tree_that_was_not_grown_by_entropy_promises_no_ratios():
 
 def test_bn_drift_and_density_worked_by_hand():
     layers = [{"mean": [0, 0], "variance": [1, 3]}, {"mean": [1, -1], "variance": [1, 5]}]
-    assert report.bn_drift(layers) == pytest.approx(75, abs=0.01)
+    assert summary_of.bn_drift(layers) == pytest.approx(75, abs=0.01)
     width = 2**-0.2
     assert figures.density(np.array([-1.0, 1.0]), np.zeros(1))[0] == pytest.approx(
         math.exp(-0.5 / width**2) / width / math.sqrt(2 * math.pi)
@@ -205,7 +205,7 @@ def test_own_data_gets_nothing_of_the_papers(tmp_path):
 def test_latex_has_booktabs_greek_and_the_best_in_bold(tmp_path):
     rows = run(tmp_path, of=table([replace(ROWS[0], name="α=Δ"), ROWS[1]]))[1]["rows"]
     text = (tmp_path / "tiny.tex").read_text()
-    best = [pick(row[m]["mean"] for row in rows) for m, pick in zip(report.OF_MATRIX, (max, min, max), strict=True)]
+    best = [pick(row[m]["mean"] for row in rows) for m, pick in zip(summary_of.OF_MATRIX, (max, min, max), strict=True)]
     assert set(re.findall(r"textbf{(.*?)}", text)) == {f"{value:.1f}" for value in best}
     assert re.findall(r"\\(\w+rule|hline)", text) == ["toprule", "midrule", "bottomrule"]
     assert r"$\alpha$=$\Delta$" in text and text.isascii()

@@ -37,13 +37,14 @@ from hypothesis import strategies as st
 
 import common
 import exp_why
+import figures
 import methods
 import models
-import sources
 import sweep
-import variations
-from common import Claim, Column, Measure, Row, Table, Training, backbone_row, evaluate, learn, load_network, train
-from errors import InputError
+from common import Claim, Column, Measure, Row, Table, Training, backbone_row, evaluate, fit, learn, load_network
+from continual_tables.data import sources, weights
+from continual_tables.messages import InputError, as_text
+from continual_tables.tables import preview, variations, workers
 
 MLP = replace(ROWS[0], name="mlp", model=partial(models.mlp, width=4))
 
@@ -114,7 +115,7 @@ def test_a_sweep_equals_rows_written_by_hand(tmp_path, capsys):
     assert [claim["text"] for claim in summary["claims"]] == ["So, width=8", "So, width=2"]
     by_hand = Row("x", partial(models.mlp, width=2), replace(SGD, momentum=0.5), benchmark=replace(TINY, std=(2, 2, 2)))
     assert run(tmp_path, of=table([by_hand]))[1]["rows"][0]["runs"] == summary["rows"][1]["runs"]
-    [panel, _] = sweep.figures._against_settings(summary)["against-width"].axes
+    [panel, _] = figures.against_settings(summary)["against-width"].axes
     means = [row["average_accuracy"]["mean"] for row in summary["rows"]]
     assert panel.lines[0].get_xydata().tolist() == [[2, means[1]], [8, means[0]]]
     assert (tmp_path / "tiny-against-width.png").exists()
@@ -125,13 +126,13 @@ VALUES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) 
 
 @given(VALUES | st.lists(VALUES, min_size=1, max_size=3).map(tuple))
 def test_a_value_is_read_as_it_is_written(value):
-    [text] = variations._parse([f"x={variations._text(value)}"])["x"]
+    [text] = variations.parse([f"x={as_text(value)}"])["x"]
     assert variations._convert(text, variations.Any) == value
 
 
 def test_none_is_a_norm_and_no_pool():
     row = replace(MLP, model=partial(models.cnn, width=1, bn=True, pool="max"))
-    assert variations._points(row, {"norm": ["none"], "pool": ["none"]}) == [{"norm": "none", "pool": None}]
+    assert [variations._values(row, name, ["none"]) for name in ("norm", "pool")] == [["none"], [None]]
 
 
 def test_a_search_of_a_methods_setting_ends_with_the_command_for_its_winner(tmp_path, capsys):
@@ -210,7 +211,7 @@ def test_tensorboard_has_each_point_once_after_a_resume(tmp_path, monkeypatch):
 
     given = ["--rows", "plain", "--log-with", "tensorboard"]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sweep, "train", watch_tasks(stop))
+        patch.setattr(workers, "fit", watch_tasks(stop))
         run(tmp_path, *given)
     [done], [log] = run(tmp_path, *given)[1]["rows"][0]["runs"], logged(tmp_path)
     np.testing.assert_allclose(log["loss"], [[1000 * at, loss] for at, loss in done["curves"]["epoch_loss"]], rtol=1e-6)
@@ -230,10 +231,10 @@ def vandal(method):
 
 def test_measuring_never_changes_the_training():
     measured, plain = (start(partial(methods.Replay, budget=5)) for _ in "ab")
-    log = train(measured, measures=[Measure("task", vandal), Measure("step", vandal, every=5)])
-    assert log == train(plain) and same(measured.run.net, plain.run.net)
-    assert measured.run._curves["task"] == [[t + 1, after[0]] for t, after in enumerate(log["accuracy"])]
-    assert [at for at, _ in measured.run._curves["step"]] == [0.5, 1, 1.5, 2, 2.5, 3]
+    log = fit(measured, measures=[Measure("task", vandal), Measure("step", vandal, every=5)])
+    assert log == fit(plain) and same(measured.run.net, plain.run.net)
+    assert measured.run.curves["task"] == [[t + 1, after[0]] for t, after in enumerate(log)]
+    assert [at for at, _ in measured.run.curves["step"]] == [0.5, 1, 1.5, 2, 2.5, 3]
 
 
 def test_a_run_is_trained_again_for_a_measure_and_not_for_a_column(tmp_path, capsys):
@@ -310,10 +311,9 @@ def test_the_manuals_examples(tmp_path, monkeypatch):
     """On a few generated images, in the page's order."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sources, "read", lambda name, *_: sources.generated(10 if name == "mnist" else 100, 2, 1))
-    monkeypatch.setattr(common._weights, "load", lambda name: None)
-    monkeypatch.setattr(sweep.figures, "write", lambda *_: [])
-    monkeypatch.setattr(sweep.preview, "_show", lambda *_: None)
-    common._load_weights.cache_clear()
+    monkeypatch.setattr(weights, "load", lambda *_: None)
+    monkeypatch.setattr(figures, "write", lambda *_: [])
+    monkeypatch.setattr(preview, "show", lambda *_: None)
     seen = []
     for kind, text in blocks("research.md"):
         scripts = [(tmp_path / "exp_mine.py", ["--seeds", "0"])]
@@ -326,7 +326,6 @@ def test_the_manuals_examples(tmp_path, monkeypatch):
                 seen.append(runpy.run_path(str(script), run_name="__main__")["result"].accuracy)
             except SystemExit as stopped:
                 assert stopped.code == 0, words
-    common._load_weights.cache_clear()
     assert [len(accuracy) for accuracy in seen] == [3, 3]
     sizes = {tuple(record["test_sizes"]) for record in records(tmp_path / "runs").values()}
     assert (50, *itertools.repeat(10, 5)) in sizes

@@ -6,14 +6,13 @@ from types import SimpleNamespace
 
 from helpers import ROOT
 
-import flags
-import plan
 import publish
-import store
+from continual_tables.storage import store
+from continual_tables.tables import flags, plan
 
 
 def test_the_results_page_is_what_the_records_give(tmp_path):
-    text, used = publish.page(tmp_path)
+    text, used = publish.results_page(publish.shown_sections(), tmp_path)
     assert text == (ROOT / "docs/results.md").read_text(encoding="utf-8"), "run python publish.py"
     assert used == {path.stem for path in (ROOT / "docs/records").iterdir()}
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in (ROOT / "docs/figures").iterdir()}
@@ -21,7 +20,7 @@ def test_the_results_page_is_what_the_records_give(tmp_path):
 
 def test_the_pages_commands_name_its_records_and_no_others():
     page, named = (ROOT / "docs/commands.md").read_text(encoding="utf-8"), set()
-    assert page == publish._commands_page(publish._shown()), "run python publish.py"
+    assert page == publish.commands_page(publish.shown_sections()), "run python publish.py"
     records = {path.stem.rpartition("-")[0]: store.read_record(path) for path in (ROOT / "docs/records").iterdir()}
     command = r"^accelerate launch (?:--mixed_precision (\w+) )?(?:--dynamo_backend \w+ )?(exp_\w+)\.py (.*)"
     for precision, script, words in re.findall(command, page, re.M):
@@ -54,7 +53,7 @@ def test_a_section_with_flags_keeps_an_unchanged_row_only_to_compare_it_with_one
     assert unchanged_rows() == [[], []]
     for _, given, planned in publish.sections(ROOT / "docs/records"):
         chosen = [entry for entry in planned if given and entry.row.name in ("CNN x1", "tree, CIFAR-100")]
-        for record in publish.records_of(chosen):
+        for record in publish.Section(None, given, chosen).records:
             shutil.copy(ROOT / "docs/records" / f"{record['id']}.json", tmp_path)
     assert unchanged_rows() == [["WRN-10-2"], ["PNN, CIFAR-100"]]
 
@@ -73,8 +72,10 @@ def test_publishing_says_that_it_leaves_out_adopted_runs(tmp_path, monkeypatch, 
 def test_a_setting_that_only_the_other_weights_had_is_named_in_their_column():
     def section(given, accuracy):
         row = {"name": "tree", "settings": {"weights": "some"}, "runs": [{}], "failed": [], "published": None}
-        return (SimpleNamespace(name="tree"), given, []), {"rows": [row | {"average_accuracy": accuracy}]}
+        return publish.Section(SimpleNamespace(name="tree"), given, []), {
+            "rows": [row | {"average_accuracy": accuracy}]
+        }
 
     other = section([*publish.OTHER_WEIGHTS, "--set", "drop=0"], {"mean": 50.0, "std": None})
-    line = publish._weights_section([section([], {"mean": 60.0, "std": None}), other])[-1].splitlines()[-1]
+    line = publish._other_weights([section([], {"mean": 60.0, "std": None}), other])[-1].splitlines()[-1]
     assert [cell.strip() for cell in line.strip("|").split("|")] == ["tree", "50.0 with drop=0", "60.0", "-"]

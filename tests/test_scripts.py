@@ -1,5 +1,6 @@
 """Every script under --preset smoke, the manual's examples, and the installed project."""
 
+import ast
 import importlib
 import json
 import re
@@ -12,9 +13,12 @@ import pytest
 import torch
 from helpers import ENVIRONMENT, ROOT, blocks, records
 
-import hardware
+import figures
 import sweep
 from common import average_accuracy
+from continual_tables.device import launcher
+from continual_tables.messages import say_once
+from continual_tables.tables import flags, plan
 
 # The rows, those of them too large to train here, and the pictures.
 SCRIPTS = {
@@ -71,7 +75,7 @@ def test_smoke(name, out, tmp_path):
     assert all(
         (out / f"{name}-{picture}.{suffix}").stat().st_size > 5000 for picture in pictures for suffix in ("png", "pdf")
     )
-    assert sweep.command_line.select(table.rows, table.quick.get("rows"))
+    assert flags.select(table.rows, table.quick.get("rows"))
 
 
 def test_tables_share_their_runs():
@@ -85,8 +89,8 @@ def test_tables_share_their_runs():
         ("table1", "ViT-1024/1546"),
         ("table6", "ViT-1024/1536, 8 heads"),
     ]:
-        [found] = sweep.command_line.select(importlib.import_module(f"exp_{name}").ROWS, [row])
-        keys.setdefault(sweep.plan.key_of(found), []).append(name)
+        [found] = flags.select(importlib.import_module(f"exp_{name}").ROWS, [row])
+        keys.setdefault(plan.identifier()(found).key, []).append(name)
     assert list(keys.values()) == [["table1", "table4", "table10"], ["table4", "table7"], ["table1", "table6"]]
 
 
@@ -94,11 +98,12 @@ def test_tables_share_their_runs():
     "capability, native, slower", [("AVX2", False, ["ten"]), ("AVX512", False, ["three"]), ("AVX512", True, [])]
 )
 def test_emulated_bf16_gets_a_warning(capability, native, slower, monkeypatch, capsys):
+    say_once.cache_clear()
     accelerator = sweep.Accelerator(cpu=not torch.cuda.is_available())
     monkeypatch.setattr(type(accelerator), "mixed_precision", "bf16")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert hardware.choose_hardware(accelerator, 1, False).precision == "bf16"
+    assert launcher.choose_hardware(accelerator, 1).precision == "bf16"
     said = re.findall(r"about (\w+) times slower", capsys.readouterr().err)
     assert said == (slower if accelerator.device.type == "cpu" else [])
 
@@ -110,7 +115,7 @@ def test_the_quick_edits(page, number, tmp_path, monkeypatch):
     edit, script = blocks(page, "python")[number][1], tmp_path / "exp_mine.py"
     script.write_text((ROOT / "exp_table1.py").read_text().replace("\nCLAIMS = [", f"\n{edit}\nCLAIMS = ["))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sweep.figures, "write", lambda *_: [])
+    monkeypatch.setattr(figures, "write", lambda *_: [])
     size = ["--tasks", "3", "--train-per-class", "10", "--test-per-class", "30", "--threads", "1", "--image-size", "32"]
     monkeypatch.setattr(sys, "argv", ["exp_mine.py", "--preset", "smoke", *size, "--rows", "CNN x1", "my*"])
     with pytest.raises(SystemExit) as stopped:
@@ -137,12 +142,9 @@ def test_the_wheel_runs_outside_the_checkout_and_writes_nothing_into_itself(tmp_
         *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE")),
     ]:
         shutil.copy(path, source)
-    shutil.copytree(ROOT / "key_history", source / "key_history")
+    shutil.copytree(ROOT / "continual_tables", source / "continual_tables")
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--quiet"]
     subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, source], check=True)
-    for package in ("tables", "progress"):  # as PyPI's, which come before our modules of those names
-        (site / package).mkdir()
-        (site / package / "__init__.py").write_text("raise ImportError")
     installed = sorted(site.rglob("*"))
     assert {path.name for path in site.glob("*.py")} == {path.name for path in ROOT.glob("*.py")} - {
         "publish.py",
@@ -163,9 +165,9 @@ def test_the_wheel_runs_outside_the_checkout_and_writes_nothing_into_itself(tmp_
     assert json.loads((elsewhere / "runs/table1.json").read_text())["rows"][0]["params"] == 298_148
     assert sorted(site.rglob("*")) == installed
     table = importlib.import_module("exp_table1").TABLE
-    [entry] = sweep.plan.entries(table, sweep.command_line.parse(table, command[-4:]))
-    assert [name[:16] for name in records(elsewhere / "runs")] == [entry.keys["runs"]]
-    assert (site / "key_history/release-0.1.json.xz").exists()
+    [entry] = plan.entries(table, flags.parse(table, command[-4:]))
+    assert [name[:16] for name in records(elsewhere / "runs")] == [entry.identities["runs"].key]
+    assert (site / "continual_tables/storage/format-1-keys.json.xz").exists()
 
 
 def test_scripts_and_the_manual_import_by_the_front_door():
@@ -173,3 +175,34 @@ def test_scripts_and_the_manual_import_by_the_front_door():
     for path in [*ROOT.glob("exp_*.py"), *ROOT.glob("docs/*.md")]:
         imported = set(re.findall(r"^(?:from|import) (\w+)", path.read_text(encoding="utf-8"), re.M)) & ours
         assert imported <= {"common", "models", "methods", "figures", "sweep", "trees"}, path.name
+
+
+ORDER = [
+    ("exp_", "publish", "same"),
+    ("sweep",),
+    ("continual_tables.tables",),
+    ("figures", "trees"),
+    ("methods",),
+    ("common",),
+    ("models",),
+    ("continual_tables",),
+]
+
+
+def test_imports_run_one_way_and_no_private_name_crosses_a_module():
+    def level(module):
+        return next((n for n, names in enumerate(ORDER) if module.startswith(names)), None)
+
+    shared = {path.name for path in ROOT.glob("*.py") if not path.name.startswith("exp_")}
+    assert shared == {f"{name}.py" for names in ORDER for name in names if not name.startswith(("exp_", "continual_"))}
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("continual_tables/**/*.py")]:
+        own, bound = ".".join(path.relative_to(ROOT).with_suffix("").parts), set()
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        for node in (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)):
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+                if level(name) is not None:
+                    assert level(name) >= level(own) and "._" not in name, (own, name)
+                    bound.add(alias.asname or alias.name)
+        taken = [n.attr for n in nodes if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") in bound]
+        assert not [name for name in taken if name.startswith("_") and not name.endswith("__")], own

@@ -10,33 +10,32 @@ import torch
 from helpers import ROWS, SGD, records, results, run, small_net, table, watch_tasks
 
 import common
-import flags
-import meter
 import methods
 import models
-import plan
-import store
 import sweep
-from errors import InputError
+from continual_tables.data import sources
+from continual_tables.messages import InputError
+from continual_tables.storage import checkpoints
+from continual_tables.tables import costs, flags, progress, variations, workers
 
 
 @pytest.fixture
 def tasks_trained(monkeypatch):
     """A list that gains the number of each task whose training starts."""
     started = []
-    monkeypatch.setattr(sweep, "train", watch_tasks(lambda run: started.append(run.t)))
+    monkeypatch.setattr(workers, "fit", watch_tasks(lambda run: started.append(run.t)))
     return started
 
 
 def interrupt_after_a_task(out, monkeypatch, *more):
-    save = store.save_checkpoint
+    save = checkpoints.save
 
     def save_and_stop(*arguments):
         save(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
-        patch.setattr(store, "save_checkpoint", save_and_stop)
+        patch.setattr(checkpoints, "save", save_and_stop)
         patch.setattr(sys, "argv", ["x", "--out", str(out), "--seeds", "0", "--threads", "1", "--rows", "plain", *more])
         sweep.main(table())
     assert stopped.value.code == 130
@@ -64,10 +63,8 @@ def test_runs_are_shared_between_tables_and_never_stale(tmp_path, tasks_trained)
 
 def test_other_data_under_one_name_is_another_run_and_report_only_takes_the_newest(tmp_path, monkeypatch):
     run(tmp_path, "--rows", "plain")
-    generated = sweep.plan.sources.generated
-    monkeypatch.setattr(
-        sweep.plan.sources, "generated", lambda classes, train, test, *_: generated(classes, train, test, 7)
-    )
+    generated = sources.generated
+    monkeypatch.setattr(sources, "generated", lambda classes, train, test, *_: generated(classes, train, test, 7))
     _, newer = run(tmp_path, "--rows", "plain")
     _, stored = run(tmp_path, "--report-only")
     assert len(records(tmp_path)) == 2 and stored["rows"][0] == newer["rows"][0]
@@ -136,10 +133,10 @@ def test_a_damaged_record_is_set_aside(damage, tmp_path, capsys):
 def test_a_newer_record_is_left_alone(tmp_path):
     run(tmp_path, "--rows", "plain")
     [(name, record)] = records(tmp_path).items()
-    (tmp_path / "records" / name).write_text(json.dumps(record | {"format": 3}))
-    with pytest.raises(InputError, match=r"format 3.*Update"):
+    (tmp_path / "records" / name).write_text(json.dumps(record | {"format": 4}))
+    with pytest.raises(InputError, match=r"format 4.*Update"):
         run(tmp_path, "--rows", "plain")
-    assert records(tmp_path)[name]["format"] == 3
+    assert records(tmp_path)[name]["format"] == 4
 
 
 def test_failed_runs_are_recorded_and_the_others_go_on(tmp_path, monkeypatch, tasks_trained):
@@ -147,11 +144,11 @@ def test_failed_runs_are_recorded_and_the_others_go_on(tmp_path, monkeypatch, ta
     mixed = table([wild, *ROWS])
 
     def greedy(run):
-        if run.t == 1 and "batch_norm" in run.log:
+        if run.t == 1 and run.batch_norm:
             torch.empty(2**60, dtype=torch.uint8)
 
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "train", watch_tasks(greedy))
+        patch.setattr(workers, "fit", watch_tasks(greedy))
         status, summary = run(tmp_path, of=mixed)
     causes = [[failure["cause"][:13] for failure in row["failed"]] for row in summary["rows"]]
     assert status == 1 and causes == [["diverged in e"], [], ["out of memory"]] and len(summary["rows"][1]["runs"]) == 1
@@ -166,7 +163,7 @@ def test_a_diverged_run_keeps_its_finished_tasks_out_of_the_means(tmp_path, monk
             run.parameters[0].data.fill_(torch.nan)
 
     run(tmp_path / "whole", "--rows", "plain")
-    monkeypatch.setattr(sweep, "train", watch_tasks(spoil))
+    monkeypatch.setattr(workers, "fit", watch_tasks(spoil))
     [row] = run(tmp_path / "spoilt", "--rows", "plain")[1]["rows"]
     [whole], [spoilt] = (records(tmp_path / name).values() for name in ("whole", "spoilt"))
     assert spoilt["status"] == "diverged" and spoilt["accuracy_so_far"] == whole["accuracy"][:2] and "seconds" in spoilt
@@ -240,7 +237,7 @@ def test_the_papers_grids_have_their_sizes():
         (exp_tree, "replay, CIFAR-100", 36),
     ]:
         [row], given = flags.select(script.ROWS, [name]), flags.parse(script.TABLE, ["--search"])
-        assert len(flags.candidates(script.TABLE, row, row, given)) == size
+        assert len(variations.points_for(script.TABLE, row, row, given)) == size
 
 
 def test_cheap_runs_go_first(tmp_path):
@@ -250,7 +247,7 @@ def test_cheap_runs_go_first(tmp_path):
 
 @pytest.mark.parametrize("before", [0, 0.3], ids=["fresh", "resumed from an earlier checkpoint"])
 def test_a_slow_start_is_not_taken_for_slow_training(before):
-    estimate = meter.estimator([1000 * meter.ASSUMED_FLOPS], [before])
+    estimate = progress.estimator([1000 * progress.ASSUMED_FLOPS], [before])
     assert estimate([before], 300) == pytest.approx((1000 * (1 - before), 0))
     assert estimate([0.25], 301) == (750, 0)
     assert estimate([0.5], 311) == (20, 10)
@@ -267,18 +264,22 @@ def test_a_slow_start_is_not_taken_for_slow_training(before):
     ],
 )
 def test_progress_is_the_share_of_the_work_when_later_tasks_cost_more(tmp_path, monkeypatch, method, images):
-    told, costs = [], plan._stage_costs
-    monkeypatch.setattr(plan, "_stage_costs", lambda row, size, tasks: costs(row, size._replace(flops=10**18), tasks))
-    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=itertools.count(2, 2).__next__))  # every step is due
-    monkeypatch.setattr(meter, "store", SimpleNamespace(write=lambda path, share, durable: told.append(float(share))))
+    told, of_stages = [], costs.of_stages
+    monkeypatch.setattr(costs, "of_stages", lambda row, size, tasks: of_stages(row, size._replace(flops=10**18), tasks))
+    monkeypatch.setattr(
+        progress, "time", SimpleNamespace(monotonic=itertools.count(2, 2).__next__)
+    )  # every step is due
+    monkeypatch.setattr(
+        progress, "store", SimpleNamespace(write=lambda path, share, durable: told.append(float(share)))
+    )
     run(tmp_path, of=table([replace(ROWS[0], method=method, training=replace(SGD, epochs=1, batch_size=9))]))
     assert told == pytest.approx([done / sum(images) for done in itertools.accumulate(images)])
 
 
 def test_the_time_left_and_the_warning_of_days(tmp_path, monkeypatch, capsys):
-    assert meter.time_left([100, 900], before=[0.25, 0], now=[0.75, 0], elapsed=10) == 185
-    monkeypatch.setattr(meter, "SETTLED_AFTER", -1)
-    job = sweep.Job("id", ROWS[0], 0, [], None, 3 * meter.DAY * meter.ASSUMED_FLOPS, [])
-    with meter.showing([job], tmp_path, pending=lambda job: True, finished=str):
+    assert progress.time_left([100, 900], before=[0.25, 0], now=[0.75, 0], elapsed=10) == 185
+    monkeypatch.setattr(progress, "SETTLED_AFTER", -1)
+    job = SimpleNamespace(id="id", cost=3 * progress.DAY * progress.ASSUMED_FLOPS)
+    with progress.showing([job], tmp_path, pending=lambda job: True, finished=str):
         pass
     assert "about 3 days. --preset quick takes minutes, and --rows" in capsys.readouterr().out

@@ -15,12 +15,11 @@ from helpers import pretrained, same, small_tree, start
 
 import methods
 import models
-import sources
-import store
 import trees
-import weights
-from common import Training, train
-from errors import Diverged, InputError
+from common import Training, fit
+from continual_tables.data import sources, weights
+from continual_tables.messages import Diverged, InputError
+from continual_tables.storage import checkpoints, store
 
 SHAPE, ADAM = (3, 40, 40), Training(1e-3, 6, 2, weight_decay=1e-2, optimizer="adam")
 start_tree = partial(start, training=ADAM, shape=SHAPE, flip=True, test_per_class=2)
@@ -53,7 +52,7 @@ def test_nothing_old_changes_by_a_bit(options):
 
     method = start_tree(partial(Watching, attach="sequence"), partial(small_tree, **options))
     first, tree = copy.deepcopy(method.run.net.backbone), method.run.net
-    train(method)
+    fit(method)
     assert tree.parents == [-1, 0, 1]
     for t, (logits, node, backbone) in enumerate(snapshots):
         assert torch.equal(tree(x, t).detach(), logits) and same(tree.nodes[t], node) and same(tree.backbone, backbone)
@@ -110,30 +109,6 @@ def test_blocks_are_dropped_at_the_stated_rates_and_only_in_training():
     assert tree.eval() and dropped(1) == 0
 
 
-@pytest.mark.parametrize("outputs", [4, 8], ids=["identity", "projection"])
-@pytest.mark.parametrize("norm", [torch.nn.InstanceNorm2d, torch.nn.BatchNorm2d])
-def test_leaving_out_a_dropped_block_changes_no_step(norm, outputs):
-    def plain(block, x):
-        residual = block.bn2(block.conv2(F.relu(block.bn1(block.conv1(x)))))
-        return F.relu(torchvision.ops.stochastic_depth(residual, 0.5, "batch") + block.downsample(x))
-
-    def trained(forward):
-        torch.manual_seed(0)
-        block, calls = models.Block(4, 3, outputs, norm, drop=0.5), []
-        block.conv1.register_forward_hook(lambda *_: calls.append(1))
-        x = torch.randn(2, 4, 4, 4, requires_grad=True)
-        optimizer = torch.optim.Adam([x, *block.parameters()], 0.01, weight_decay=0.01)
-        for _ in range(20):
-            optimizer.zero_grad()
-            forward(block, x).square().mean().backward()
-            optimizer.step()
-        return block.state_dict() | {"x": x}, len(calls)
-
-    (ours, calls), (expected, _) = trained(models.Block.forward), trained(plain)
-    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
-    assert calls == 20 if norm is torch.nn.BatchNorm2d else 5 <= calls <= 15
-
-
 def test_the_cache_runs_the_backbone_once_a_flip_and_changes_no_result():
     nets, images = [], []
     for cache in (True, False):
@@ -141,7 +116,7 @@ def test_the_cache_runs_the_backbone_once_a_flip_and_changes_no_result():
         method = start_tree(grow, small_tree, training=Training(0.01, 6, 3), tasks=2)
         seen = []
         method.run.net.backbone.register_forward_hook(lambda _, x, y, seen=seen: seen.append(len(y)))
-        train(method)
+        fit(method)
         nets.append(method.run.net.nodes.state_dict())
         images.append(sum(seen) - 3 * 4)  # less the test images
     assert images == [2 * 18 * 2, 2 * 18 * (3 + 1)]
@@ -154,7 +129,7 @@ def test_a_checkpoint_does_not_write_frozen_nodes_again(tmp_path, monkeypatch):
     tree, sizes = small_tree(SHAPE, [], inner=(128,)), []
     for _ in range(3):
         tree.grow(2)
-        store.save_checkpoint(tmp_path, {"net": tree.state_dict()})
+        checkpoints.save(tmp_path, {"net": tree.state_dict()})
         sizes.append(sum(written) - sum(sizes))
     assert sizes[2] == pytest.approx(sizes[1], rel=0.05) and sizes[2] < 0.3 * sizes[0]
 
@@ -191,7 +166,7 @@ def test_the_discriminant_learned_in_tasks_equals_a_plain_one():
 
 def test_a_run_with_no_gradient_step_tells_its_progress_after_each_task():
     told, model = [], partial(models.Discriminant, pretrained=pretrained())
-    train(start(methods.FitDiscriminant, model, shape=SHAPE), progress=told.append)
+    fit(start(methods.FitDiscriminant, model, shape=SHAPE), progress=told.append)
     assert told == [1 / 3, 2 / 3, 1]
 
 

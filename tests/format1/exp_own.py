@@ -1,12 +1,11 @@
-"""A user's script for release 0.1, which wrote the folder `runs` beside it."""
+"""A user's script for commit 1ed90fa, which wrote the folder `runs` beside it."""
 
 from functools import partial
 
 import sweep
-from common import Method, Training
+from common import Method, Row, Table, Training
 from methods import LwF
 from models import mlp
-from tables import Row, Table
 
 
 class Halved(Method):

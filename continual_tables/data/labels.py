@@ -1,0 +1,143 @@
+"""A file that lists images with their classes, as CSV or as "path label" text, read by column."""
+
+import codecs
+import csv
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+
+from continual_tables.data import images
+from continual_tables.messages import InputError
+
+Listing = dict[str, list[str]]  # the files of each class
+_Lines = list[tuple[int, list[str]]]  # each line's number and fields
+_Finder = Callable[[str], list[str]]
+_IMAGE_HEADERS = ("filename", "file", "path", "filepath", "imagepath", "imagename", "imageid", "img", "id")
+_LABEL_HEADERS = ("class", "classname", "classid", "category", "labels", "target", "predictionstring")
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def finder(root: Path, files: Sequence[str], preferred: Callable[[str], bool]) -> _Finder:
+    """The files that a field can mean: by the end of their path, with or without the suffix, or by a longer path."""
+    by_end: dict[str, list[str]] = {}
+    whole: dict[str, list[str]] = {}
+    for file in files:
+        parts = _fold(file[len(str(root)) + 1 :]).replace("\\", "/").split("/")
+        whole.setdefault("/".join(parts), []).append(file)
+        for end in ("/".join(parts[start:]) for start in range(len(parts))):
+            for key in (end, end.rpartition(".")[0]):
+                by_end.setdefault(key, []).append(file)
+
+    @cache
+    def find(field: str) -> list[str]:
+        parts = [part for part in _fold(field).replace("\\", "/").split("/") if part not in ("", ".")]
+        longer = (whole.get("/".join(parts[start:])) for start in range(len(parts)))
+        found = whole.get("/".join(parts)) or by_end.get("/".join(parts)) or next(filter(None, longer), [])
+        if len(found) > 1:
+            found = list(filter(preferred, found)) or found
+            found = [file for file in found if field in file] or found
+        return found
+
+    return find
+
+
+def _lines(path: Path, find: _Finder) -> _Lines:
+    """Split in the way that makes most lines name an image."""
+    content = path.read_bytes()
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    lines = [line.strip(" ") for line in content.decode("utf-16" if utf16 else "utf-8-sig", "replace").splitlines()]
+    try:
+        ways = [
+            [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for line in lines] for mark in ",;\t| "
+        ]
+    except csv.Error as error:
+        raise InputError(f"Cannot read {path} ({error}). Save it as CSV.") from None
+    ways.append([line.rsplit(maxsplit=1) for line in lines])  # paths with spaces
+    ways = [[[field.strip().strip("'") for field in fields] for fields in way] for way in ways]
+    best = max(ways, key=lambda way: sum(len(fields) > 1 and any(map(find, fields)) for fields in way))
+    return [(number, fields) for number, fields in enumerate(best, 1) if any(fields)]
+
+
+def _named(fields: list[str], settling: str, others: Sequence[str]) -> list[int]:
+    names = [re.sub(r"[\W_]", "", field).lower() for field in fields]
+    return [names.index(settling)] if settling in names else [n for n, name in enumerate(names) if name in others]
+
+
+def _read_columns(
+    path: Path, lines: _Lines, columns: tuple[int, int], find: _Finder, classes: Sequence[str]
+) -> Listing:
+    """With `classes`, the file may also list images that are not there, as ImageNet's does beside a part of it."""
+    known = {_fold(name): name for name in classes} | {name: name for name in classes}
+    padding = [""] * (max(columns) + 1)
+    pairs = [(number, (fields + padding)[columns[0]], (fields + padding)[columns[1]]) for number, fields in lines]
+    in_use, suffixes = {label for _, image, label in pairs if find(image)}, images.suffixes()
+    labels: dict[str, str] = {}
+    for number, image, label in pairs:
+        where, files = f"Line {number} of {path}", find(image)
+        if not files and not classes and (image.lower().endswith(suffixes) or label in in_use) and image[:1] != "#":
+            raise InputError(f"{where} names {image!r}, and there is no such image. Correct that line.")
+        if len(files) > 1:
+            raise InputError(f"{where} could mean {files[0]} or {files[1]}. Give the path from {path.parent}.")
+        if not files:
+            continue  # a title, a header or a remark
+        if "\ufffd" in label:
+            raise InputError(f"{where} has a class that is not in UTF-8. Save the file as UTF-8.")
+        name: str | None = unicodedata.normalize("NFC", label)
+        if classes:  # Kaggle's field goes on after the class
+            name = next((known[key] for key in (name, _fold(label), *_fold(label).split()[:1]) if key in known), None)
+        if not name or labels.setdefault(files[0], name) != name:
+            lacking = "no class of the training split" if classes else "no class"
+            problem = "a second, different class" if name else lacking
+            raise InputError(f"{where} gives {os.path.basename(files[0])} {problem}. Correct that line.")
+    listing: Listing = {}
+    for file in sorted(labels):
+        listing.setdefault(labels[file], []).append(file)
+    return listing
+
+
+def read(path: Path, find: _Finder, classes: Sequence[str] = ()) -> Listing | None:
+    """None if the file gives no classes. Unless a header settles the columns, only one reading may fit."""
+    lines = _lines(path, find)
+    data = [(number, fields) for number, fields in lines if len(fields) > 1 and any(map(find, fields))]
+    if not data:
+        if any(
+            len(fields) > 1 and field.lower().endswith(images.suffixes()) for _, fields in lines for field in fields
+        ):
+            raise InputError(
+                f"None of the images that {path} names is there. Put them beside it, or correct its paths."
+            )
+        return None
+    width = max(len(fields) for _, fields in data)
+    if width == 6 and path.name.casefold() == "val_annotations.txt":
+        width = 2  # Tiny ImageNet's boxes follow
+    values = [[fields[column] for _, fields in data if column < len(fields)] for column in range(width)]
+    hits = [sum(bool(find(value)) for value in column) for column in values]
+    of_images = [column for column in range(width) if 2 * hits[column] > max(hits)]
+    of_labels = [column for column in range(width) if any(values[column])]
+    if width > 2 and not classes:  # a column that counts the lines, as pandas writes, is no class
+        of_labels = [c for c in of_labels if values[c] != [str(number) for number in range(len(data))]]
+    for _, fields in (line for line in lines if line[0] < data[0][0] and len(line[1]) > 1):
+        of_images = [c for c in _named(fields, "image", _IMAGE_HEADERS) if c in of_images] or of_images
+        of_labels = _named(fields, "label", _LABEL_HEADERS) or of_labels
+    readings, errors = [], []
+    for columns in ((i, j) for i in sorted(of_images, key=lambda c: -hits[c]) for j in of_labels if i != j):
+        try:
+            readings.append(_read_columns(path, lines, columns, find, classes))
+        except InputError as error:
+            errors.append(error)
+    # With no classes to check by, a column that fails is no proof that another is the one that was meant.
+    undecided = not classes and len(of_labels) - bool(set(of_labels) & set(of_images)) > 1
+    if undecided or any(other != readings[0] for other in readings):
+        raise InputError(
+            f"The columns of {path} can be read in more than one way. Give it a header that names two of them, "
+            'as in "image,label".'
+        )
+    if errors and not readings:
+        raise errors[0]
+    return readings[0] if readings else None

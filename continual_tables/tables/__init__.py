@@ -1,0 +1,1 @@
+"""From flags to a plan, and from its runs to a report."""

@@ -1,0 +1,201 @@
+"""A table's summary turned into text for the terminal, and into its files."""
+
+import argparse
+import json
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+import figures
+from common import Benchmark, Summary, Table, Training, average_accuracy, forgetting
+from continual_tables.messages import as_text, as_words, printable
+from continual_tables.storage import keys, store
+from continual_tables.storage.identity import Walk
+from continual_tables.tables.history import CODE
+from continual_tables.tables.plan import Entry
+from continual_tables.tables.sheets import Sheet, as_csv, escape_markdown, latex, markdown, tabulated
+from continual_tables.tables.summary import LABELS, mean_and_spread, summarise, summarise_search
+
+_BEST = dict.fromkeys(LABELS, "max") | {"forgetting": "min", "bn_drift": ""}
+
+
+def show(value: dict[str, float | None] | None, published: bool = False, percent: bool = True) -> str:
+    """Ours to one decimal, published values to the two that some have, and other units to three digits."""
+    numbers = [float(number) for number in (value or {}).values() if number is not None]
+    if published:
+        return " ± ".join(str(round(number, 2)) for number in numbers)
+    return " ± ".join(f"{number:z.1f}" if percent else f"{number:z.3g}" for number in numbers)
+
+
+def row_notes(row: dict[str, Any]) -> list[str]:
+    start = "Changed from the script" if row.get("own") else "Departs from the protocol, so it gets no verdict"
+    varied = tuple(f"{name.rpartition('.')[2].replace('_', ' ')} " for name in row.get("set", {}))
+    # The name of a user's own row says what --set varies, and the title says which data it has.
+    left_out = ("data ", *varied) if row.get("own") else ()
+    shown = [departure for departure in row["departures"] if not departure.replace("_", " ").startswith(left_out)]
+    return [f"{start}: {'; '.join(shown)}.", *row["notes"]] if shown else row["notes"]
+
+
+def footnotes(rows: Sequence[dict[str, Any]]) -> tuple[list[str], list[str]]:
+    """Each row's marks, and the numbered notes. A note on every row needs no mark."""
+    notes = [row_notes(row) for row in rows]
+    everywhere = [note for note in notes[0] if all(note in others for others in notes)]
+    marked = dict.fromkeys(note for some in notes for note in some if note not in everywhere)
+    numbers = {note: number for number, note in enumerate(marked, 1)}
+    marks = [", ".join(str(numbers[note]) for note in some if note in numbers) for some in notes]
+    return marks, everywhere + [f"Note {number}: {note}" for note, number in numbers.items()]
+
+
+def claim_line(claim: dict[str, Any], percent: bool = True) -> str:
+    parts = [f"{claim['verdict'].capitalize()}: {claim['text']}."]
+    if claim["seeds"]:
+        label, gap = LABELS.get(claim["metric"], claim["metric"]), show(claim["difference"], percent=percent)
+        parts.append(f"{label} of {claim['higher']} less that of {claim['lower']}: {gap}.")
+    for name, seeds in claim.get("failed", {}).items():
+        parts.append(f"Failed seeds of {name}: {', '.join(map(str, seeds))}.")
+    return " ".join(parts)
+
+
+def _seeds_line(shared: dict[str, Any]) -> str:
+    line = "The rows have different seeds, and so different class orders."
+    if not shared["seeds"]:
+        return f"{line} No seed is common to all."
+    means = [
+        f"{name} {' / '.join(show({'': v}) or '-' for v in own.values())}" for name, own in shared["means"].items()
+    ]
+    return f"{line} Over the seeds that all have ({', '.join(map(str, shared['seeds']))}): {'; '.join(means)}."
+
+
+def _quoted(row: dict[str, Any]) -> dict[str, Any]:
+    return {} if row.get("own") else row["published"] or {}
+
+
+def sheet(summary: Summary) -> Sheet:
+    rows, metrics, plain = summary["rows"], summary["metrics"], summary.get("not_percent", [])
+    marks, lines = footnotes(rows)
+
+    def cell(ours: str, theirs: object) -> str:
+        return f"{ours or '-'} ({theirs})" if theirs else ours or "-"
+
+    columns = {"Row": [row["name"] for row in rows]}
+    columns["Params, M"] = [cell(f"{row['params'] / 1e6:.2f}", _quoted(row).get("params")) for row in rows]
+    if "features" in summary["columns"]:
+        columns["Features"] = [str(row["features"]) for row in rows]
+    headers, cells, bold = list(columns), list(columns.values()), set()
+    for metric in metrics:
+        ours = [show(row[metric], percent=metric not in plain) for row in rows]
+        means = {line: float(text.split()[0]) for line, text in enumerate(ours) if text and not rows[line]["failed"]}
+        if (best := {"max": max, "min": min}.get((_BEST | summary.get("best", {}))[metric])) and len(means) > 1:
+            bold |= {(line, len(headers)) for line, mean in means.items() if mean == best(means.values())}
+        headers.append(LABELS.get(metric, metric))
+        theirs = [show(_quoted(row).get(metric), published=True) for row in rows]
+        cells.append(list(map(cell, ours, theirs)))
+    last = {"Seeds": [str(len(row["runs"])) for row in rows], "Verdict": [row["verdict"] or "-" for row in rows]}
+    if not any(_quoted(row) for row in rows):
+        del last["Verdict"]
+    legend = f"{'Accuracies in percent' if plain else 'Percent'}, as mean ± standard deviation over seeds."
+    lines.insert(0, f"{legend} Published values are in brackets." if "Verdict" in last else legend)
+    if summary.get("shared_seeds"):
+        lines.append(_seeds_line(summary["shared_seeds"]))
+    lines += [claim_line(claim, claim["metric"] not in plain) for claim in summary["claims"]]
+    by_line = [list(line) for line in zip(*cells, *last.values(), marks, strict=True)]
+    return Sheet([*headers, *last, "Notes"], by_line, lines, frozenset(bold))
+
+
+def search_sheet(summary: Summary) -> Sheet:
+    marks, lines = footnotes(summary["rows"])
+    cells = []
+    for row, mark in zip(summary["rows"], marks, strict=True):
+        cells.append([row["name"]])
+        for candidate in (row["chosen"], row["paper"]):
+            values = [f"{name} {as_text(value)}" for name, value in (candidate or {}).get("set", {}).items()]
+            cells[-1] += [", ".join(values), show(candidate["average_accuracy"])] if candidate else ["not run", ""]
+        tried = row["candidates"]
+        done = sum(c["average_accuracy"]["mean"] is not None for c in tried)
+        cells[-1] += [f"{done}, {sum(bool(c['failed']) for c in tried)}, {len(tried)}", mark]
+    whose = "The script's" if any(row.get("own") for row in summary["rows"]) else "The paper's"
+    return Sheet(["Row", "Chosen", "Its accuracy", whose, "Its accuracy", "Done, failed, all", "Notes"], cells, lines)
+
+
+def number_sheet(summary: Summary) -> tuple[list[str], list[list[Any]]]:
+    """One number a cell, for CSV."""
+    columns = [(metric, part) for metric in summary["metrics"] for part in ("mean", "std")]
+    names = [f"{prefix}{metric}_{part}" for prefix in ("", "published_") for metric, part in columns]
+    cells = []
+    for row in summary["rows"]:
+        values = [source.get(metric, {}).get(part) for source in (row, _quoted(row)) for metric, part in columns]
+        notes = " ".join(row_notes(row))
+        cells.append([row["name"], row["params"], row["features"], len(row["runs"]), *values, row["verdict"], notes])
+    return ["name", "params", "features", "seeds", *names, "verdict", "notes"], cells
+
+
+def _unusual(record: store.Record) -> list[str]:
+    """Its code and those of its settings that are off their defaults."""
+    usual = {"method": "Method", "stream": "split_classes", "precision": "fp32", "processes": 1, "measures": []}
+    shown = {name: record["identity"][name] for name in CODE if record["identity"][name]}
+    shown |= keys.changed_settings(record["settings"], Walk(settings=[Training, Benchmark]))
+    shown |= {name: record[name] for name in ("precision", "processes")}
+    shown["measures"] = list(record["identity"].get("measures", {}))
+    return as_words(
+        {name: value for name, value in shown.items() if value != usual.get(name, "") and name != "classes"}
+    )
+
+
+def listing(groups: Sequence[list[store.Record]]) -> str:
+    """A line for each group of runs that differ only in their seed."""
+    cells = []
+    for group in groups:
+        record, done = group[-1], [run for run in group if run["status"] == "done"]
+        seeds = [str(r["seed"]) if r["status"] == "done" else f"{r['seed']} ({r['status']})" for r in group]
+        results = [show(mean_and_spread([of(r["accuracy"]) for r in done])) for of in (average_accuracy, forgetting)]
+        date = max(run["finished"] for run in group)[:10]
+        what = textwrap.fill(printable(", ".join(_unusual(record))), 60)
+        cells.append([printable(record["row"]), what, ", ".join(seeds), *results, date, record["key"]])
+    headers = ["Row", "Settings off the default", "Seeds", "Average accuracy", "Forgetting", "Date", "Key"]
+    return tabulate(sorted(cells), headers, disable_numparse=True) if cells else "There are no runs here. Check --out."
+
+
+def _file_name(summary: Summary, out: Path, purpose: str) -> str:
+    """The table's own name, unless a smoke run or a mere report would replace a report that shows other runs."""
+    try:
+        old = json.loads((out / f"{summary['name']}.json").read_bytes())
+        runs = [run["id"] for row in old["rows"] for run in row.get("runs", [])]
+        shown = set(old.get("records", runs))
+        smoke = old.get("smoke", all(row.get("settings", {}).get("train_per_class") == 1 for row in old["rows"]))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return summary["name"]
+    if purpose == "training" or smoke or shown <= set(summary["records"]):
+        return summary["name"]
+    return f"{summary['name']}-{purpose}"
+
+
+def write(table: Table, planned: Sequence[Entry], flags: argparse.Namespace, with_figures: bool) -> tuple[str, bool]:
+    """Write every output. Returns the text for the terminal, and whether a run has failed."""
+    out, search = flags.out, flags.search
+    purpose = "smoke" if flags.preset == "smoke" else "report" if flags.report_only else "training"
+    summary = summarise_search(table, planned) if search else summarise(table, planned)
+    summary |= {"smoke": purpose == "smoke", "records": [r["id"] for entry in planned for r in entry.every_record]}
+    name = _file_name(summary, out, purpose)
+    shown = search_sheet(summary) if search else sheet(summary)
+    page = f"# {escape_markdown(summary['title'])}\n\n{markdown(shown)}"
+    texts = {"json": json.dumps(summary), "md": page, "tex": latex(shown)}
+    with_notes = [[*c[:-1], " ".join(row_notes(row))] for c, row in zip(shown.cells, summary["rows"], strict=True)]
+    texts["csv"] = (as_csv(shown.headers, with_notes) if search else as_csv(*number_sheet(summary))).removesuffix("\n")
+    if store.writable(out):
+        for suffix, text in texts.items():
+            store.write(out / f"{name}.{suffix}", f"{text}\n".encode(errors="replace"), durable=False)
+        makers = [*table.figures, figures.against_settings, figures.curves]
+        drawn = figures.write(makers, summary | {"name": name}, out) if with_figures and not search else []
+        wrote = f"Wrote {', '.join([f'{out / name}.json, .md, .csv and .tex', *drawn])}."
+        if name != summary["name"]:
+            wrote += f" {out / summary['name']}.* show other runs, and stay as they are."
+    else:
+        wrote = f"{out} is read-only, so no file was written."
+    lines = [*shown.lines, wrote]
+    if winners := [row["chosen"]["command"] for row in summary["rows"] if row.get("chosen")]:
+        lines += ["", "To run each winner on the test split:", *winners]
+    text = "\n".join(["", tabulated(shown, "simple", printable), "", *map(printable, lines)])
+    return text, any(row["failed"] for row in summary["rows"])
