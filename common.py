@@ -24,7 +24,9 @@ from continual_tables import checks
 from continual_tables.data import sources, weights
 from continual_tables.data.sources import Data
 from continual_tables.data.weights import PAPER
+from continual_tables.device import company, cuda
 from continual_tables.device.batches import Batch, Choice, Examples, Feeder, Task, Transform, count_steps
+from continual_tables.device.graphs import replaying
 from continual_tables.device.hardware import Hardware, sparing_idle
 from continual_tables.device.launcher import choose_hardware
 from continual_tables.messages import Diverged, InputError, choose, say_once
@@ -207,6 +209,7 @@ class Run:
     accuracy: list[list[float]] = field(default_factory=list)  # [t][i] is task i after learning task t
     batch_norm: list[dict[str, list[float]]] = field(default_factory=list)  # the first BN layer after each task
     curves: dict[str, list[list[float]]] = field(default_factory=dict)  # pairs of tasks learned and value
+    replayed: bool = False  # whether steps have been replayed from CUDA graphs
 
     def __post_init__(self) -> None:
         self.feed = Feeder(self.benchmark, self.hardware, layout=self.hardware.layout(self.net))
@@ -412,6 +415,7 @@ def finish_epoch(run: Run) -> None:
     for buffer in run.net.buffers():
         run.hardware.agree(buffer)  # Processes that share the run have their own BN averages. The first one's are kept.
     finite = torch.stack([p.detach().sum() for p in run.parameters]).isfinite().all()
+    company.wait(run.hardware.device)
     # Under fp16, a loss that is never finite leaves the weights alone, and halves the scale at every step.
     if not finite or run.scaler.get_scale() < 1e-6:
         raise Diverged(f"diverged in epoch {run.epoch + 1} of task {run.t + 1}; try a lower --lr")
@@ -428,7 +432,9 @@ def fit(
     """Run the loop to its end, from the start or from a checkpoint given to `save`. Returns the accuracy matrix."""
     run = method.run
     checks.check_pairing(type(method), vars(method), type(run.net), run.benchmark.scenario)
-    recording.follow(method, train(method), saved, save, progress, measures)
+    loop = train(method, replaying(step, step_by_step, measures))
+    with cuda.own_stream(run.hardware.device):
+        recording.follow(method, loop, saved, save, progress, measures)
     return run.accuracy
 
 
@@ -448,6 +454,7 @@ def evaluate(method: Method, task: Task) -> float:
                 with run.hardware.autocast():
                     logits = method.logits(batch.x, batch.head)
                 counts += torch.stack([(logits.argmax(1) == batch.y).sum(), (~logits.amax(1).isfinite()).sum()])
+    company.wait(run.hardware.device)
     correct, broken = run.hardware.sum(counts).tolist()
     if broken:
         raise Diverged(f"diverged in task {run.t + 1}: the outputs are not finite; try a lower --lr")
@@ -618,11 +625,16 @@ def _start(row: Row, seed: int, data_dir: str | Path, hardware: Hardware) -> Met
 
 
 def learn(
-    row: Row, seed: int = 0, data_dir: str | Path = "data", measures: Sequence[Measure] = (), threads: int | None = None
+    row: Row,
+    seed: int = 0,
+    data_dir: str | Path = "data",
+    measures: Sequence[Measure] = (),
+    threads: int | None = None,
+    graphs: bool = True,
 ) -> Result:
     """Train a row as its script would, on the device that Accelerate picks. Nothing is stored."""
     checks.check_row(row)
-    method = _start(row, seed, data_dir, choose_hardware(Accelerator(), threads))
+    method = _start(row, seed, data_dir, choose_hardware(Accelerator(), threads, graphs=graphs))
     with tqdm(desc=row.name, total=1000, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", mininterval=1) as bar:
         fit(method, progress=lambda done: bar.update(int(1000 * done) - bar.n), measures=measures)
     run = method.run

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 
 from common import Method, Run
 from continual_tables.data.sources import Split, rank_in_group
-from continual_tables.device.batches import Batch, Choice, Examples, count_steps, rows_of, with_rows
+from continual_tables.device import company
+from continual_tables.device.batches import Batch, Choice, Examples, count_steps, with_rows
+from continual_tables.device.graphs import Repeater
 from continual_tables.device.hardware import flat_gradient, set_gradient
 from continual_tables.messages import InputError
 from continual_tables.storage.snapshots import testing
@@ -73,9 +76,9 @@ def fisher(method: Method, images: int) -> dict[str, Tensor]:
         gradients = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
         torch._foreach_addcmul_(list(sums.values()), gradients, gradients)
 
+    repeater = Repeater(method, add)
     for batch in run.feed.in_order(run.feed.examples([replace(run.task, train=chosen)]), shard=True):
-        for image in rows_of({"x": batch.x, "y": batch.y}):
-            add(image)
+        repeater.take_all({"x": batch.x, "y": batch.y})
     return {name: total.copy_(run.hardware.sum(total.contiguous())) / len(chosen) for name, total in sums.items()}
 
 
@@ -253,10 +256,11 @@ class Buffer:
 
     def draw(self, steps: int, count: int, groups: Tensor | None = None) -> Tensor:
         """For each step, `count` positions and which of them to mirror. With `groups`, they are spread over those."""
-        rng, drawn = self.run.feed.rng, []
-        for _ in range(steps):
-            chosen = torch.randperm(len(self), generator=rng)[:count] if groups is None else spread(groups, count, rng)
-            drawn.append(torch.stack([chosen, torch.rand(len(chosen), generator=rng) < 0.5]))
+        rng, images, drawn = self.run.feed.rng, len(self), []
+        with company.away() if steps > 1 else nullcontext():  # An epoch's draws take a while, and use only `rng`.
+            for _ in range(steps):
+                chosen = torch.randperm(images, generator=rng)[:count] if groups is None else spread(groups, count, rng)
+                drawn.append(torch.stack([chosen, torch.rand(len(chosen), generator=rng) < 0.5]))
         return torch.stack(drawn)
 
     def recall(self, drawn: Tensor) -> Batch:

@@ -23,7 +23,7 @@ from common import Method, Table, average_accuracy
 from continual_tables import checks
 from continual_tables.device import launcher
 from continual_tables.device.hardware import Hardware
-from continual_tables.messages import InputError, printable, say_once
+from continual_tables.messages import InputError, out_of_memory, printable, say_once
 from continual_tables.storage import reads, store
 from continual_tables.storage.identity import fingerprint
 from continual_tables.tables import history, locks, plan, preview, progress, report, summary, tracking, workers
@@ -108,7 +108,7 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
     if flags.list:
         accelerator.print(report.listing(history.groups_in(out)))
         return 0
-    hardware = launcher.choose_hardware(accelerator, flags.threads, flags.data_parallel)
+    hardware = launcher.choose_hardware(accelerator, flags.threads, flags.data_parallel, not flags.no_graphs)
     planned, jobs = _plan(table, flags, hardware, first)
     rerun_mark, pending = out / "work" / f"{fingerprint({job.id for job in jobs})}.rerun", partial(locks.pending, out)
     published_at = 0.0
@@ -145,7 +145,7 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
     with _together(accelerator, out) if jobs and accelerator.num_processes > 1 else nullcontext():
         history.read_adoptions(planned, out)  # The first process may have added to them meanwhile.
         with progress.showing(to_do, out / "work", pending, finished) if first and to_do else nullcontext():
-            workers.work(jobs, flags, hardware)
+            workers.work(jobs, flags, hardware, accelerator.num_processes)
     if hardware.processes > 1:
         time.sleep(0.5)  # PyTorch 2.6 can deadlock if gloo is still freeing its last tensor when the group ends.
     accelerator.end_training()
@@ -188,7 +188,7 @@ def main(table: Table) -> None:
         with redirect_stdout(_Unbreakable(sys.stdout)):  # type: ignore[type-var]
             sys.exit(run_table(table))
     except (MemoryError, RuntimeError) as error:
-        if not workers.out_of_memory(error):
+        if not out_of_memory(error):
             raise
         print("Error: there is no memory left for the data. Free some, and run the same command.", file=sys.stderr)
         sys.exit(1)

@@ -51,7 +51,7 @@ def as_images(images: Tensor | np.ndarray) -> Tensor:
 
 
 def hardware_of(tree: Tree) -> Hardware:
-    return Hardware(tree.lda.scatter.device)
+    return Hardware(tree.lda.scatter.device, graphs=tree.lda.scatter.is_cuda)
 
 
 def grow(

@@ -45,16 +45,19 @@ def avalanche(run: Run) -> float:
     from avalanche.training import Naive
 
     examples = run.feed.examples([run.task])
-    images = run.feed.prepare(torch.as_tensor(examples.images)).contiguous()
-    experience = benchmark_from_datasets(train=[dataset(images, examples.labels, task_labels=0)]).train_stream[0]
+    images = run.feed.prepare(torch.as_tensor(examples.images)).contiguous().cpu()
+    experience = benchmark_from_datasets(train=[dataset(images, examples.labels.cpu(), task_labels=0)]).train_stream[0]
     model = nn.Sequential(run.net.body, run.net.heads[0]).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     settings = run.training
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         strategy = Naive(
             model=model,
-            optimizer=torch.optim.SGD(model.parameters(), lr=settings.lr),
+            optimizer=torch.optim.SGD(
+                model.parameters(), settings.lr, settings.momentum, weight_decay=settings.weight_decay
+            ),
             criterion=nn.CrossEntropyLoss(),
             train_mb_size=settings.batch_size,
+            device=run.hardware.device,
             train_epochs=settings.epochs,
         )
         start = time.perf_counter()

@@ -4,6 +4,8 @@ import sys
 from functools import cache
 from typing import Any
 
+import torch
+
 
 class InputError(ValueError):
     """Something the user can put right. The message names the cause and the remedy."""
@@ -11,6 +13,11 @@ class InputError(ValueError):
 
 class Diverged(ArithmeticError):
     """A run's weights or outputs stopped being finite."""
+
+
+def out_of_memory(error: BaseException) -> bool:
+    signs = ("allocate memory", "out of memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 def printable(text: str) -> str:

@@ -1,5 +1,6 @@
 """A tiny table for real processes. It notes each task that it starts, and with HOLD set it stalls one run midway."""
 
+import math
 import os
 import time
 from dataclasses import replace
@@ -9,6 +10,7 @@ from helpers import ROWS, watch_tasks
 
 import sweep
 from common import Table
+from continual_tables.storage import recording
 from continual_tables.tables import workers
 
 
@@ -27,4 +29,5 @@ TABLE = Table(__file__, __doc__, [replace(row, benchmark=replace(row.benchmark, 
 
 if __name__ == "__main__":
     workers.fit = watch_tasks(note_and_maybe_hold)
+    recording.SAVING_SHARE = math.inf
     sweep.main(TABLE)

@@ -1,6 +1,7 @@
 """Every method on the simulated device, beside the CPU. It prints what `test_devices.py` asserts."""
 
 import json
+import math
 import tempfile
 from dataclasses import replace
 from functools import partial
@@ -68,7 +69,7 @@ def outcome(options):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    recording.SAVE_EVERY = -1
+    recording.SAVE_EVERY, recording.SAVING_SHARE = -1, math.inf
     found = {name: outcome(options) for name, options in CASES.items()}
     tree = small_tree((3, 32, 32), [], batch_norm=True).to(SIM.device)
     pixels = torch.cat([torch.randint(60, (4, 3, 8, 8)), 195 + torch.randint(60, (4, 3, 8, 8))]).byte()

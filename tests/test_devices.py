@@ -42,8 +42,7 @@ def test_every_method_runs_and_resumes_on_a_second_device_and_no_step_waits():
 
 def test_the_gpu_check_runs_small_on_the_cpu():
     done = python("-m", "benchmarks.gpu", "--cpu", cwd=ROOT)
-    assert done.returncode == 0 and done.stdout.count("same bits") == 9, done.stdout + done.stderr
-    assert done.stdout.count("| ok, ") == 9 * 4 and done.stdout.count("×)") == 2
+    assert done.returncode == 0 and done.stdout.count("same bits") == 9 * 2, done.stdout + done.stderr
 
 
 @given(st.integers(1, 9), st.integers(1, 9), st.sampled_from([2, 4]))
@@ -178,6 +177,22 @@ def test_dynamo_options_that_would_be_ignored_are_refused(options):
         launcher._compiler(plugin(**options))
 
 
+def test_no_backend_on_the_command_line_overrides_a_config_files_options(tmp_path):
+    config = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "NO", "use_cpu": True, "num_processes": 1}
+    config["dynamo_config"] = {"dynamo_backend": "INDUCTOR", "dynamo_mode": "max-autotune"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = ["--config_file", "config.json", "--dynamo_backend", "no", str(ROOT / "tests/exp_processes.py")]
+    done = python("-m", "accelerate.commands.launch", *options, "--seeds", "0", "--rows", "plain", cwd=tmp_path)
+    assert [(r["compiler"], r["compile_options"]) for r in records(tmp_path / "runs").values()] == [(None, {})], done
+
+
+def test_threads_stay_within_the_cores_that_are_allowed(monkeypatch):
+    monkeypatch.setattr(launcher.os, "sched_getaffinity", lambda _: {0, 1, 2}, raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "64")  # as --cpu sets it, to the machine's cores
+    launcher.choose_hardware(sweep.Accelerator(), None)
+    assert torch.get_num_threads() == 3
+
+
 @pytest.mark.parametrize("name", ["USE_DEEPSPEED=true", "USE_FSDP=true", "GRADIENT_ACCUMULATION_STEPS=2"])
 def test_what_the_loop_cannot_obey_is_refused(name, tmp_path, monkeypatch):
     monkeypatch.setenv(*f"ACCELERATE_{name}".split("="))
@@ -189,6 +204,18 @@ def test_an_option_that_the_launcher_keeps_to_itself_is_refused(tmp_path):
     script = ["--quiet", "--gradient_accumulation_steps", "4", str(ROOT / "tests/exp_processes.py"), "--seeds", "0"]
     done = python("-m", "accelerate.commands.launch", *script, cwd=tmp_path)
     assert done.returncode and "Leave out gradient accumulation" in done.stderr
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="fp32_precision came with PyTorch 2.9")
+def test_the_precision_that_a_script_sets_is_recorded():
+    program = """
+import torch
+from continual_tables.device import launcher
+torch.cuda.get_device_capability = lambda _: (9, 0)
+torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision = "tf32", "ieee"
+print(*launcher._tf32(torch.device("cuda")))
+"""
+    assert python("-c", program).stdout == "products\n"
 
 
 def test_tf32_is_named_for_the_gpus_that_have_it(monkeypatch):

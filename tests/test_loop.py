@@ -184,16 +184,16 @@ def test_an_epoch_holds_every_image_once_and_no_batch_of_one(count, size):
     assert sorted(drawn.tolist()) == sorted(split.images[split.index].sum((1, 2, 3)).tolist())
 
 
-@pytest.mark.parametrize("benchmark", [common.PERMUTED_MNIST, common.ROTATED_MNIST])
-def test_a_tasks_training_and_test_images_are_changed_alike(benchmark):
+@pytest.mark.parametrize("stream", [common.PERMUTED_MNIST, common.ROTATED_MNIST])
+def test_a_tasks_training_and_test_images_are_changed_alike(stream):
     data = sources.generated(10, 2, 2)
-    tasks = common.make_tasks(benchmark, [replace(data, test=data.train)], seed=0)
+    tasks = common.make_tasks(stream, [replace(data, test=data.train)], seed=0)
     feed = start().run.feed
     images = [[feed.examples([task], test).images for test in (False, True)] for task in tasks]
     assert all(torch.equal(*pair) for pair in images)
     assert torch.equal(images[0][0], data.train.images[data.train.index])
     assert len({pair[0].numpy().tobytes() for pair in images}) == 5
-    if benchmark is common.ROTATED_MNIST:
+    if stream is common.ROTATED_MNIST:
         assert torch.equal(images[4][0], images[0][0].rot90(1, (2, 3)))  # four steps of 22.5°
     else:
         assert torch.equal(images[3][0].flatten(2).sort().values, images[0][0].flatten(2).sort().values)

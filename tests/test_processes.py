@@ -1,7 +1,6 @@
 """Real launchers and real processes, on loopback."""
 
 import os
-import shlex
 import signal
 import socket
 import subprocess
@@ -14,7 +13,7 @@ import exp_processes
 import pytest
 import shared_runs
 import torch
-from helpers import CPU, ENVIRONMENT, ROOT, blocks, logged, records, results, run, same
+from helpers import CPU, ENVIRONMENT, ROOT, logged, records, results, run, same
 
 SCRIPT = [str(ROOT / "tests/exp_processes.py"), "--seeds", "0", "1", "--threads", "1"]
 LAUNCH = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -131,8 +130,6 @@ def test_a_bare_launch_records_what_really_ran(launch, tmp_path):
     assert "no fp16 on this device" in output
 
 
-def test_the_manuals_several_runs_to_a_device(launch, alone, tmp_path):
-    [loop] = [text for _, text in blocks("hardware.md") if "CUDA_VISIBLE_DEVICES" in text]
-    loop = loop.replace("accelerate launch", shlex.join(LAUNCH)).replace("exp_table1.py", shlex.join(SCRIPT))
-    ends(launch("sh", "-c", loop.replace("gpu in 0 1", "gpu in 9").replace("1 2 3 4", "1 2")))
-    assert results(tmp_path / "runs") == alone and not repeats(tmp_path) and len(list(tmp_path.glob("*.log"))) == 2
+def test_two_processes_with_two_runs_each_give_the_records_of_one(launch, alone, tmp_path):
+    ends(launch(*TWO, *SCRIPT, "--runs-at-once", "2"))
+    assert results(tmp_path / "runs") == alone and not repeats(tmp_path)

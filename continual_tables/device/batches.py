@@ -266,7 +266,8 @@ class Feeder:
         return (self.batch(examples, choice) for choice in self.load(examples, self.draw(examples, size)))
 
     def _in_order(self, examples: Examples, shard: bool = False, mirror: bool = False) -> Iterator[Choice]:
-        images, size = len(examples.labels), max(16, 2**17 // self.shape[1] ** 2)
+        pixels = 2**17 if self.hardware.device.type == "cpu" else 2**21  # A CPU gains from its cache, a GPU from size.
+        images, size = len(examples.labels), max(16, pixels // self.shape[1] ** 2)
         by_image = {"index": torch.arange(images)} | ({"mirrored": examples.flips} if mirror else {})
         return self.load(examples, self._in_blocks(by_image, size, math.ceil(images / size)), shard)
 

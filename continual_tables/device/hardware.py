@@ -43,6 +43,7 @@ class Hardware:
     rank: int = 0
     processes: int = 1
     compile_options: tuple[tuple[str, Any], ...] = ()  # the launcher's, for `torch.compile`
+    graphs: bool = False  # whether steps may be replayed
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, DTYPES[self.precision])

@@ -66,6 +66,8 @@ def check_launcher() -> None:
 
 def _compiler(plugin: Any) -> tuple[str | None, tuple[tuple[str, Any], ...]]:
     """The launcher's backend, and its options that are off their defaults."""
+    if _launcher_option("dynamo_backend") in ("no", "NO"):  # This overrides all that a config file has.
+        return None, ()
     backend, mode = plugin.backend.value.lower(), None if plugin.mode == "default" else plugin.mode
     options = {"mode": mode, "fullgraph": plugin.fullgraph, "dynamic": plugin.dynamic}
     given = tuple((name, value) for name, value in options.items() if value)
@@ -76,13 +78,15 @@ def _compiler(plugin: Any) -> tuple[str | None, tuple[tuple[str, Any], ...]]:
     return None if backend == "no" else backend, given
 
 
-def choose_hardware(accelerator: Accelerator, threads: int | None, data_parallel: bool = False) -> Hardware:
+def choose_hardware(
+    accelerator: Accelerator, threads: int | None, data_parallel: bool = False, graphs: bool = True
+) -> Hardware:
     """Read the launcher's choices, and set the threads, which a bare `accelerate launch` leaves at one."""
     if int(os.environ.get("WORLD_SIZE", 1)) > accelerator.num_processes:
         raise InputError("These processes are not connected. On CPUs, set ACCELERATE_USE_CPU=true before the launcher.")
     from_environment = os.environ.get("OMP_NUM_THREADS", "1")  # The launcher's own 1 cannot be told from a user's.
     asked = int(from_environment) if from_environment.isdigit() else 1
-    torch.set_num_threads(threads or (asked if asked > 1 else _free_cores()))
+    torch.set_num_threads(threads or (min(asked, cores_for_this_process()) if asked > 1 else _free_cores()))
     torch.backends.cudnn.deterministic = True
 
     on_cpu = accelerator.device.type == "cpu"
@@ -100,7 +104,8 @@ def choose_hardware(accelerator: Accelerator, threads: int | None, data_parallel
     device = torch.device("cpu") if on_cpu else accelerator.device  # torch.load refuses Accelerate's "cpu:0".
     compiler, options = _compiler(accelerator.state.dynamo_plugin)
     rank, processes = (accelerator.process_index, accelerator.num_processes) if data_parallel else (0, 1)
-    return Hardware(device, precision, compiler, rank, processes, options)
+    graphs = graphs and device.type == "cuda" and not compiler and processes == 1
+    return Hardware(device, precision, compiler, rank, processes, options, graphs)
 
 
 def name_of(device: torch.device) -> str:
@@ -115,7 +120,14 @@ def _tf32(device: torch.device) -> list[str]:
     """The operations that round fp32 inputs to TF32, which NVIDIA GPUs have from Ampere on."""
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return []
-    allowed = {"convolutions": torch.backends.cudnn.allow_tf32, "products": torch.backends.cuda.matmul.allow_tf32}
+    convolutions, products = torch.backends.cudnn, torch.backends.cuda.matmul
+    if hasattr(convolutions, "conv"):  # From PyTorch 2.9 on, `allow_tf32` raises once a script sets `fp32_precision`.
+        allowed = {
+            "convolutions": convolutions.conv.fp32_precision == "tf32",
+            "products": products.fp32_precision == "tf32",
+        }
+    else:
+        allowed = {"convolutions": convolutions.allow_tf32, "products": products.allow_tf32}
     return [name for name, on in allowed.items() if on]
 
 

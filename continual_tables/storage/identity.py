@@ -33,8 +33,10 @@ from continual_tables.storage.syntax import as_lists, chains_in, closure, functi
 
 # These count by name alone, or no record could be shared between machines.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "torchvision", "numpy", "accelerate", "PIL", "safetensors"}
-# These parts of ours only check, store and tell, so they count by name as well.
-_AROUND_THE_LOOP = tuple(f"continual_tables.{name}" for name in ("checks", "messages", "storage"))
+# These parts of ours only check, store, tell and speed up, so they count by name as well.
+_AROUND_THE_LOOP = tuple(
+    f"continual_tables.{name}" for name in ("checks", "messages", "storage", "device.company", "device.graphs")
+)
 # Objects that only take output, and whose insides differ at every launch.
 _OUTPUT = (
     *("matplotlib", "tqdm", "logging", "wandb", "tensorboard", "torch.utils.tensorboard", "accelerate"),

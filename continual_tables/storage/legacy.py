@@ -40,7 +40,7 @@ def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
             record["settings"] |= _SINCE_FORMAT_2
             if record["settings"]["weights"] == weights.PAPER_ON_HUB:
                 record["settings"]["weights"] = weights.PAPER
-    return record
+    return {"graphs": False, "runs_at_once": 1} | record
 
 
 # ---- The keys of format 1 ----

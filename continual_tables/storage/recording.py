@@ -1,5 +1,6 @@
 """What wraps the loop from outside: its curves, measures, progress and checkpoints."""
 
+import math
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -8,20 +9,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from continual_tables.device import company
 from continual_tables.device.batches import count_steps
 from continual_tables.messages import InputError, say_once
 from continual_tables.storage import checkpoints
 from continual_tables.storage.snapshots import Objects, Unholdable, testing
 
 SAVE_EVERY = 120.0  # seconds after which the end of an epoch is saved, besides the end of a task
+SAVING_SHARE = 0.05  # of a run's time, at most
 
 
 class Event(NamedTuple):
     """What the loop has just finished: a "step", an "epoch" or a "task"."""
 
     kind: str
-    loss: Tensor | None = None
-    images: int = 0
+    losses: Any = None  # of the step, or of each of several that were replayed
+    images: int = 0  # of each step
 
 
 def follow(
@@ -38,6 +41,7 @@ def follow(
     if saved:
         checkpoints.restore(objects, saved)
     steps: list[Event] = []
+    saving_takes = 0.1 + sum(p.nbytes for p in run.net.parameters()) / 1e8  # seconds, until it has been timed
 
     def position(share_of_task: float) -> float:
         """In tasks learned. Joint training has all its tasks in one stage."""
@@ -46,6 +50,7 @@ def follow(
 
     with closing(loop):
         for event in loop:
+            company.stop_if_asked()
             if event.kind == "step":
                 steps.append(event)
                 each_epoch = count_steps(len(run.examples.labels), run.training.batch_size)
@@ -65,9 +70,12 @@ def follow(
                 if progress and not (run.parameters and run.training.epochs):  # No step has told of this task.
                     progress(len(run.accuracy) / stages)
                 due = len(run.accuracy) < stages
-            if save and due:
+            # Saving holds up every run in the process.
+            if save and due and saving_takes * company.size() <= SAVING_SHARE * (time.monotonic() - saved_at):
+                began = time.monotonic()
                 _save(objects, save)
                 saved_at = time.monotonic()
+                saving_takes = saved_at - began
 
 
 def _measure(objects: Objects, measures: Sequence[Any], position: float) -> None:
@@ -85,13 +93,16 @@ def _measure(objects: Objects, measures: Sequence[Any], position: float) -> None
 
 def _log_loss(run: Any, steps: list[Event], position: float) -> None:
     """The epoch's mean over images. A method whose `backward` returns no loss has none."""
-    known = [(step.loss.float().reshape(()), step.images) for step in steps if step.loss is not None]
-    losses = torch.stack([loss for loss, _ in known]).tolist() if known else []
-    total = sum(loss * images for loss, (_, images) in zip(losses, known, strict=True))
-    total, count = run.hardware.sum(torch.tensor([float(total), len(known)], device=run.hardware.device)).tolist()
+    known = [step for step in steps if step.losses is not None]
+    losses = torch.cat([step.losses.float().view(-1) for step in known]).tolist() if known else []
+    sizes = [step.images for step in known for _ in range(step.losses.numel())]
+    weighted = [loss * size for loss, size in zip(losses, sizes, strict=True) if not math.isnan(loss)]
+    total, count = run.hardware.sum(
+        torch.tensor([math.fsum(weighted), len(weighted)], device=run.hardware.device)
+    ).tolist()
     if count:
-        mean = total / sum(step.images for step in steps)
-        run.curves.setdefault("epoch_loss", []).append([position, float(f"{mean:.5g}")])
+        images = sum(sizes) + sum(step.images for step in steps if step.losses is None)
+        run.curves.setdefault("epoch_loss", []).append([position, float(f"{total / images:.5g}")])
 
 
 def _log_batch_norm(run: Any) -> None:

@@ -17,6 +17,7 @@ from continual_tables.tables import variations
 SMOKE = {"dataset": ["generated"], "weights": "none", "tasks": 2, "epochs": 1}
 SMOKE |= {"train_per_class": 1, "test_per_class": 1, "threads": 1}
 _MOST_THREADS = 1024
+_MOST_AT_ONCE = 32  # PyTorch has so many streams
 
 
 class Parser(argparse.ArgumentParser):
@@ -66,6 +67,8 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
     add("--image-size", type=whole, metavar="N", help="the side of the network's input")
     add("--set", nargs="+", action="extend", metavar="NAME=V[,V]", help="any setting or keyword; a row for each value")
     add("--threads", type=whole, metavar="N", help="for each process; default: its share of the cores")
+    add("--runs-at-once", type=whole, metavar="N", help="for each process; default: up to 8 on a GPU, and 1 on a CPU")
+    add("--no-graphs", action="store_true", help="do not replay steps from CUDA graphs")
     add("--report-only", action="store_true", help="print what is stored, with no training and no data")
     add("--rerun", action="store_true", help="train stored runs again")
     add("--list", action="store_true", help="list every run in --out, whichever script made it")
@@ -88,6 +91,8 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
         parser.error("no row here splits classes into tasks, so leave out --classes-per-task")
     if (flags.threads or 0) > _MOST_THREADS:
         parser.error(f"--threads is at most {_MOST_THREADS}")
+    if (flags.runs_at_once or 1) > (1 if flags.data_parallel else _MOST_AT_ONCE):
+        parser.error(f"--runs-at-once is at most {_MOST_AT_ONCE}, and 1 with --data-parallel")
     if any(seed >= 10**40 for seed in flags.seeds or []):
         parser.error("a seed is part of a file's name, so it has at most 40 digits")
     flags.words, flags.axes = list(sys.argv[1:] if argv is None else argv), variations.parse(flags.set or [])

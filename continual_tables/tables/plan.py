@@ -7,6 +7,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 import common
 import methods
 from common import Benchmark, Measure, Row, Table, Task, head_sizes, make_tasks
@@ -81,6 +83,10 @@ class Job:
     @property
     def cost(self) -> float:
         return sum(self.stage_costs)
+
+    @property
+    def in_memory(self) -> bool:
+        return not self.row.benchmark.crop and all(isinstance(data.train.images, Tensor) for data in self.sets)
 
     @property
     def label(self) -> str:

@@ -1,5 +1,6 @@
 """What a smoke run adds for a user's own row: several steps a task, and a stop and resume beside the unbroken run."""
 
+import math
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
@@ -37,7 +38,8 @@ def rehearse(job: Job, hardware: Hardware) -> str | None:
     def start() -> common.Method:
         return row.method(common.make_run(common.model_of(row), benchmark, training, job.sets, job.seed, eager))
 
-    with tempfile.TemporaryDirectory() as folder, patch.object(recording, "SAVE_EVERY", -1), suppress(Diverged):
+    always_saving = patch.multiple(recording, SAVE_EVERY=-1, SAVING_SHARE=math.inf)
+    with tempfile.TemporaryDirectory() as folder, always_saving, suppress(Diverged):
         stops: dict[str, Path] = {}
 
         def save(state: dict) -> None:

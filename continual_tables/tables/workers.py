@@ -1,13 +1,14 @@
 """One process's work: lock a run, train it from its last checkpoint, record it, and take the next."""
 
 import argparse
+import math
 import subprocess
 import sys
 import time
 import traceback
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -16,9 +17,9 @@ from filelock import Timeout
 import figures
 import trees
 from common import Run, fit, head_sizes, make_run, make_tasks, model_of
-from continual_tables.device import launcher
+from continual_tables.device import company, launcher
 from continual_tables.device.hardware import Hardware
-from continual_tables.messages import Diverged, InputError, printable, say_once
+from continual_tables.messages import Diverged, InputError, out_of_memory, printable, say_once
 from continual_tables.storage import checkpoints, keys, networks, reads, store
 from continual_tables.storage.identity import fingerprint
 from continual_tables.storage.snapshots import Unholdable
@@ -28,19 +29,12 @@ from continual_tables.tables.plan import Job
 from models import Tree
 
 _NO_MEMORY = "out of memory; try a lower --batch-size, or --data-parallel"
+_NOT_ALONE = "it changes something outside its method, which the runs beside it would see"
+_ON_A_GPU = 8  # runs at once; more gain nothing
 _STARVED_AFTER = 3  # rows that run out of memory before any run has fitted
-_ADDED_LATER = (
-    "format",
-    "id",
-    "status",
-    "cause",
-    "remarks",
-    "seconds",
-    "batch_norm",
-    "log",
-    "columns",
-    "key",
-    "digest",
+_ADDED_LATER = (  # to a record
+    *("format", "id", "status", "cause", "remarks", "seconds", "graphs", "runs_at_once", "batch_norm", "log"),
+    *("columns", "key", "digest"),
 )
 
 
@@ -96,7 +90,7 @@ def _resume(job: Job, flags: argparse.Namespace, hardware: Hardware) -> checkpoi
 
 def _train(job: Job, flags: argparse.Namespace, hardware: Hardware) -> Record:
     """Train one run from its last checkpoint, and return its part of the record."""
-    row, out, first = job.row, flags.out, hardware.rank == 0
+    row, out, first, at_once = job.row, flags.out, hardware.rank == 0, company.size()
     if job.rehearsed and (fault := rehearsal.rehearse(job, hardware)):
         return {"status": "failed", "cause": fault}
     if hardware.compiler:
@@ -115,7 +109,16 @@ def _train(job: Job, flags: argparse.Namespace, hardware: Hardware) -> Record:
                 folder, state | {"seconds": time.monotonic() - start, "remarks": remarks}, _about(job, hardware)
             )
 
+    def timing() -> Record:
+        return {"seconds": round(time.monotonic() - start, 1), "graphs": run.replayed, "runs_at_once": at_once}
+
+    def check_company() -> None:
+        if at_once > 1 and job.identity.changed_state():
+            raise RuntimeError(_NOT_ALONE)
+
     def report(fraction: float) -> None:
+        if run.step == 0:
+            check_company()
         if first:
             tell(fraction)
             send()
@@ -124,19 +127,20 @@ def _train(job: Job, flags: argparse.Namespace, hardware: Hardware) -> Record:
         with tracking.sending(flags.log_with if first else [], name, out / "logs", run) as send:
             fit(row.method(run), saved, save if job.checkpoints else None, report, job.measures)
     except Diverged as error:
-        seconds = round(time.monotonic() - start, 1)
-        return {"status": "diverged", "cause": str(error), "seconds": seconds, "accuracy_so_far": run.accuracy}
+        check_company()
+        return {"status": "diverged", "cause": str(error), "accuracy_so_far": run.accuracy} | timing()
     except Unholdable as error:
         if hardware.processes > 1 or not saved:
             raise
         say_once(f"{job.label} starts over, since its checkpoint is of no use: {error}.")
         locks.clear_work(out, job)
         return _train(job, flags, hardware)
+    check_company()
     if outside := job.identity.changed_state():
         remarks.append(f"Training changes {outside}, so a run may depend on those before it in the same process.")
     if first:
         _keep(job, out, run)
-    return {"status": "done", "seconds": round(time.monotonic() - start, 1), "remarks": remarks} | _outcome(job, run)
+    return {"status": "done", "remarks": remarks} | timing() | _outcome(job, run)
 
 
 def _keep(job: Job, out: Path, run: Run) -> None:
@@ -167,13 +171,9 @@ def _outcome(job: Job, run: Run) -> Record:
     return own | log | ({"log": aside} if aside else {})
 
 
-def out_of_memory(error: BaseException) -> bool:
-    signs = ("allocate memory", "out of memory", "ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
-
-
 def _attempt(job: Job, flags: argparse.Namespace, hardware: Hardware) -> Record:
     """One run's failure does not stop the others. Bad input and a failing disk do."""
+    in_company = company.size() > 1
     try:
         return _train(job, flags, hardware)
     except (InputError, OSError):
@@ -181,6 +181,8 @@ def _attempt(job: Job, flags: argparse.Namespace, hardware: Hardware) -> Record:
     except Exception as error:
         if hardware.processes > 1:  # The others wait in a collective, and only the launcher can release them.
             raise
+        if in_company and job.identity.changed_state():
+            return {"status": "failed", "cause": _NOT_ALONE}
         if out_of_memory(error):
             return {"status": "failed", "cause": _NO_MEMORY}
         traceback.print_exc()
@@ -197,7 +199,35 @@ def _finish(job: Job, out: Path, hardware: Hardware, result: Record) -> None:
         locks.clear_work(out, job)
 
 
-def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None:
+def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware, processes: int = 1) -> None:
+    """First several runs at once, where that is possible, and then one by one whatever is left."""
+    sociable = [job for job in jobs if job.in_memory and not job.rehearsed and locks.pending(flags.out, job)]
+    wanted = flags.runs_at_once or (_ON_A_GPU if hardware.device.type == "cuda" else 1)
+    count = min(wanted, math.ceil(len(sociable) / processes))  # The other processes get their share.
+    # The compiler and most trackers keep state for the whole process.
+    if count > 1 and hardware.processes == 1 and not hardware.compiler and set(flags.log_with) <= {"tensorboard"}:
+        each = partial(_work_in_company, sociable, flags, hardware, torch.get_num_threads())
+        company.side_by_side(each, count, hardware.device)
+    _work_alone(jobs, flags, hardware)
+
+
+def _work_in_company(left: list[Job], flags: argparse.Namespace, hardware: Hardware, threads: int) -> None:
+    """The threads share `left`. A row that fails for its company is taken out of it, to be tried again alone."""
+    place = 0
+    while True:
+        with ExitStack() as held:
+            if (place := locks.lock_next(left, flags.out, held, place)) < 0:
+                return
+            job = left[place]
+            torch.set_num_threads(threads)
+            result = _attempt(job, flags, hardware)
+            if result.get("cause") in (_NO_MEMORY, _NOT_ALONE):
+                left[:] = [other for other in left if other.identity.key != job.identity.key]
+            else:
+                _finish(job, flags.out, hardware, result)
+
+
+def _work_alone(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None:
     """An idle process stays until all is done: it takes over from one that dies, and no launcher is left waiting.
 
     A run that does not fit here may fit elsewhere, so it stays open to other processes.
