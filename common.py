@@ -30,9 +30,9 @@ from continual_tables.device.graphs import replaying
 from continual_tables.device.hardware import Hardware, sparing_idle
 from continual_tables.device.launcher import choose_hardware
 from continual_tables.messages import Diverged, InputError, choose, say_once
-from continual_tables.storage import networks, recording
+from continual_tables.storage import legacy, networks, recording
 from continual_tables.storage.recording import Event
-from continual_tables.storage.snapshots import testing
+from continual_tables.storage.snapshots import held_by, same_draws, testing
 from continual_tables.storage.syntax import unbind
 
 __all__ = [
@@ -80,6 +80,7 @@ class Benchmark:
     augment: Transform | None = None  # of each uint8 training batch, after the flip and the crop
     first_task: int | None = None  # its number of classes, if that is not `classes_per_task`
     class_order: tuple[int, ...] | int | None = None  # for every seed: the labels, or NumPy's seed for shuffling them
+    interpolation: str = "bilinear"  # or "bicubic", for resizing
 
 
 # The search grid of Increasing Depth.
@@ -91,7 +92,7 @@ TREE_GRID = {"lr": (0.01, 0.001, 0.0008), "weight_decay": (1e-4, 1e-5, 1e-6), "e
 def split_classes(data: Data, benchmark: Benchmark, rng: torch.Generator) -> list[Task]:
     """The classes, shuffled, in groups of `classes_per_task`. Those that do not fill a last task are left out."""
     count, fixed = len(data.classes), benchmark.class_order
-    order = torch.randperm(count, generator=rng)
+    order = data.as_found[torch.randperm(count, generator=rng)]
     if fixed is not None:
         order = torch.tensor(np.random.RandomState(fixed).permutation(count) if isinstance(fixed, int) else fixed)
         if sorted(order.tolist()) != list(range(count)):
@@ -154,6 +155,18 @@ def _seed_all(seed: int) -> None:
     random.seed(seed)
 
 
+def _shared_outputs(own: list[str], earlier: list[Task]) -> list[str]:
+    """A domain's outputs: those of the tasks with which it shares a name, and then its new classes."""
+    related = [task.names for task in earlier if not set(own).isdisjoint(task.names)]
+    known = max(related, key=len, default=())
+    if any(known[: len(names)] != names for names in related):
+        raise InputError(
+            f"Task {len(earlier) + 1} shares class names with tasks that use the same outputs for other classes. "
+            "Make each domain one task, or give the classes of each set their own names."
+        )
+    return [*known, *(name for name in own if name not in known)]
+
+
 def make_tasks(benchmark: Benchmark, sets: Sequence[Data], seed: int) -> list[Task]:
     """The whole stream, one set after another, with labels turned into the outputs of each task's head."""
     rng = torch.Generator().manual_seed(derive_seed(seed, "stream"))
@@ -165,13 +178,15 @@ def make_tasks(benchmark: Benchmark, sets: Sequence[Data], seed: int) -> list[Ta
         flip = benchmark.flip and data.name not in ("mnist", "fashion-mnist")
         for task in benchmark.stream(data, benchmark, rng):
             checks.check_task(task, len(tasks) + 1, benchmark.shape[1])
-            classes = task.train.labels.unique()
-            names = tuple(data.classes[label] for label in classes.tolist())
+            labels = task.train.labels.unique()
+            own = [data.classes[label] for label in labels.tolist()]
+            names = _shared_outputs(own, tasks) if benchmark.scenario == "domain" else own
             head = len(tasks) if benchmark.scenario == "task" else 0
             offset = sum(earlier.classes for earlier in tasks) if benchmark.scenario == "class" else 0
-            train = replace(task.train, labels=torch.searchsorted(classes, task.train.labels) + offset)
-            test = replace(task.test, labels=torch.searchsorted(classes, task.test.labels) + offset)
-            tasks.append(Task(train, test, task.transform, names, head, offset, flip))
+            outputs = torch.tensor([offset + names.index(name) for name in own])
+            train = replace(task.train, labels=outputs[torch.searchsorted(labels, task.train.labels)])
+            test = replace(task.test, labels=outputs[torch.searchsorted(labels, task.test.labels)])
+            tasks.append(Task(train, test, task.transform, tuple(names), head, offset, flip))
     if not tasks:
         remedy = "first_task" if benchmark.first_task else "--classes-per-task"
         raise InputError(f"{sets[0].name} has {len(sets[0].classes)} classes, too few for a task. Lower {remedy}.")
@@ -236,6 +251,18 @@ def make_run(
     return Run(hardware.place(net), tasks[: benchmark.tasks], benchmark, training, seed, hardware)
 
 
+def _start_state(optimizer: torch.optim.Optimizer, parameters: list[Any]) -> None:
+    """A fused optimizer needs all its state from the first step on, and a head may get its first gradient later."""
+    if not optimizer.defaults.get("fused"):
+        return
+    for p in parameters:
+        if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not optimizer.defaults["amsgrad"]:
+            moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+            optimizer.state[p] = {"step": torch.zeros((), dtype=torch.float32, device=p.device), **moments}
+        elif optimizer.defaults.get("momentum"):
+            optimizer.state[p] = {"momentum_buffer": torch.zeros_like(p)}
+
+
 @dataclass
 class Method:
     """Fine-tuning. Other methods override a few of these hooks, and keep what they need in any attribute."""
@@ -263,12 +290,7 @@ class Method:
         options = {"momentum": settings.momentum} if settings.optimizer == "sgd" else {}
         kind = choose("optimizer", settings.optimizer, kinds)
         optimizer = kind(parameters, lr, weight_decay=settings.weight_decay, fused=True, **options)
-        for p in parameters:  # The state starts now, since a head may get its first gradient at any step.
-            if settings.optimizer != "sgd":
-                moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-                optimizer.state[p] = {"step": torch.zeros((), dtype=torch.float32, device=p.device), **moments}
-            elif settings.momentum:
-                optimizer.state[p] = {"momentum_buffer": torch.zeros_like(p)}
+        _start_state(optimizer, parameters)
         return optimizer
 
     def make_schedule(self, optimizer: torch.optim.Optimizer, steps: int) -> LRScheduler | None:
@@ -295,17 +317,20 @@ class Method:
         return logits[:, : task.offset + task.classes] if self.run.benchmark.scenario == "class" else logits
 
     def features(self, x: Tensor, head: int = 0) -> Tensor:
-        """What the network's last linear layer reads on its way to `head`'s logits, whatever its layers are called."""
-        net, read = self.run.net, []
+        """What the linear layer that gives `head`'s logits reads, whatever the network calls its layers."""
+        net, calls = self.run.net, []
         if type(net).forward is models.Net.forward:
             return net.body(x)
         with ExitStack() as hooks:
             for layer in (module for module in net.modules() if isinstance(module, nn.Linear)):
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])))
-            net(x, head)
-        if not read:
-            raise InputError(f"{type(net).__name__} has no nn.Linear to take features from. Override `features`.")
-        return read[-1]
+                hooks.enter_context(layer.register_forward_hook(lambda _, inputs, y: calls.append((inputs[0], y))))
+            logits = net(x, head)
+        for read, y in reversed(calls):  # The logits may have been scaled since.
+            if y is logits or (y.shape == logits.shape and torch.equal(y.argmax(1), logits.argmax(1))):
+                return read
+        raise InputError(
+            f"The logits of {type(net).__name__} come from no nn.Linear. Override the method's `features`."
+        )
 
     def loss(self, batch: Batch) -> Tensor:
         return F.cross_entropy(self.logits(batch.x, batch.head), batch.y)
@@ -391,6 +416,34 @@ def train(
         yield Event("task")
 
 
+def _stepped(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+
+def _own_parameters(method: Method) -> list[Any]:
+    """Put the layers and parameters that the method holds on the device, and return those that the loop is to train.
+
+    That leaves out a layer in evaluation mode, as a copy of the network is when `begin` or `end` makes it; a copy of
+    one of the network's parameters; and whatever an optimizer of the method's own steps.
+    """
+    run, held, found = method.run, held_by(method), []
+    taken = set(run.net.parameters())
+
+    def is_copy(tensor: Tensor) -> bool:
+        return bool(tensor.std() > 0) and any(p.shape == tensor.shape and p.equal(tensor) for p in run.net.parameters())
+
+    for thing in held:
+        if isinstance(thing, nn.Module):
+            layers = [layer for layer in thing.to(run.hardware.device).modules() if layer.training]
+            found += [p for layer in layers for p in layer.parameters(recurse=False) if p.requires_grad]
+        elif isinstance(thing, Tensor) and thing not in taken:
+            thing.data = thing.data.to(run.hardware.device)
+            found.append(thing.requires_grad_(thing.numel() < 2 or not is_copy(thing)))
+        elif isinstance(thing, torch.optim.Optimizer) and thing is not run.optimizer:
+            taken.update(_stepped(thing))
+    return [p for p in dict.fromkeys(found) if p.requires_grad and p not in taken]
+
+
 def begin_task(method: Method, stage: int) -> None:
     """Each task gets a new optimizer, schedule and loss scale."""
     run, settings = method.run, method.run.training
@@ -400,13 +453,16 @@ def begin_task(method: Method, stage: int) -> None:
     run.hardware.place(run.net, run.optimizer)
     run.feed.layout, run.scaler = run.hardware.layout(run.net), run.hardware.scaler()
     run.parameters = [p for p in run.net.parameters() if p.requires_grad]
-    if run.parameters and run.optimizer is run.task_optimizer:
+    own = _own_parameters(method)
+    if (run.parameters or own) and run.optimizer is run.task_optimizer:
         lr = settings.lr * settings.lr_decay**stage
-        run.optimizer = run.task_optimizer = method.make_optimizer(list(run.parameters), lr)
+        run.optimizer = run.task_optimizer = method.make_optimizer(list(run.parameters or own), lr)
+    if left_out := [p for p in own if p not in set(_stepped(run.optimizer))]:
+        run.optimizer.add_param_group({"params": left_out})
+        _start_state(run.optimizer, left_out)
     run.examples, run.schedule = method.examples(), None
     if run.optimizer:
-        stepped = [p for group in run.optimizer.param_groups for p in group["params"] if p.requires_grad]
-        run.parameters = list(dict.fromkeys(run.parameters + stepped))
+        run.parameters = list(dict.fromkeys(run.parameters + _stepped(run.optimizer)))
         steps = settings.epochs * count_steps(len(run.examples.labels), settings.batch_size)
         run.schedule = method.make_schedule(run.optimizer, steps)
 
@@ -472,16 +528,16 @@ def learning_accuracy(accuracy: Matrix) -> float:
     return fmean(row[-1] for row in accuracy)
 
 
-def forgetting(accuracy: Matrix) -> float:
-    """How far each task but the last ends below its best earlier accuracy."""
+def forgetting(accuracy: Matrix) -> float | None:
+    """How far each task but the last ends below its best earlier accuracy. One task has no forgetting."""
     drops = [max(row[i] for row in accuracy[i:-1]) - accuracy[-1][i] for i in range(len(accuracy) - 1)]
-    return fmean(drops) if drops else 0.0
+    return fmean(drops) if drops else None
 
 
-def backward_transfer(accuracy: Matrix) -> float:
+def backward_transfer(accuracy: Matrix) -> float | None:
     """How far each task but the last ends above its accuracy when it was learned."""
     gains = [accuracy[-1][i] - accuracy[i][i] for i in range(len(accuracy) - 1)]
-    return fmean(gains) if gains else 0.0
+    return fmean(gains) if gains else None
 
 
 def final_accuracy(accuracy: Matrix, sizes: Sequence[int]) -> float:
@@ -613,13 +669,9 @@ class Result:
         return [evaluate(self.method, task) for task in self.method.run.tasks]
 
 
-def _start(row: Row, seed: int, data_dir: str | Path, hardware: Hardware) -> Method:
-    sets = sources.reader(Path(data_dir).expanduser(), None, hardware.device)(row.benchmark)
-    for data in sets:
-        for remark in data.remarks:
-            say_once(remark)
+def _start(row: Row, model: models.Model, sets: list[Data], seed: int, hardware: Hardware) -> Method:
     with checks.naming(row):
-        run = make_run(model_of(row), row.benchmark, row.training, sets, seed, hardware)
+        run = make_run(model, row.benchmark, row.training, sets, seed, hardware)
         checks.check_stream(row, len(run.tasks), head_sizes(run.tasks))
     return row.method(run)
 
@@ -634,9 +686,14 @@ def learn(
 ) -> Result:
     """Train a row as its script would, on the device that Accelerate picks. Nothing is stored."""
     checks.check_row(row)
-    method = _start(row, seed, data_dir, choose_hardware(Accelerator(), threads, graphs=graphs))
-    with tqdm(desc=row.name, total=1000, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", mininterval=1) as bar:
-        fit(method, progress=lambda done: bar.update(int(1000 * done) - bar.n), measures=measures)
+    hardware = choose_hardware(Accelerator(), threads, graphs=graphs)
+    with same_draws(hardware.device):
+        sets = sources.reader(Path(data_dir).expanduser(), None, hardware.device)(row.benchmark)
+        for remark in (remark for data in sets for remark in data.remarks):
+            say_once(remark)
+        method = _start(row, model_of(row), sets, seed, hardware)
+        with tqdm(desc=row.name, total=1000, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", mininterval=1) as bar:
+            fit(method, progress=lambda done: bar.update(int(1000 * done) - bar.n), measures=measures)
     run = method.run
     return Result(run.net, run.accuracy, [list(task.names) for task in run.tasks], run.curves, method)
 
@@ -645,13 +702,14 @@ def load_network(path: str | Path, row: Row, data_dir: str | Path | None = None)
     """What --save-models wrote for `row`. With `data_dir`, the result can `test()` the network again."""
     row, about, state = networks.read(Path(path), row)
     checks.check_row(row)
-    if data_dir is None:
+    hardware = Hardware(Accelerator().device, about["precision"])
+    with same_draws(hardware.device):
         net = networks.fill(model_of(row)(row.benchmark.shape, about["heads"]), state, Path(path))
-        return Result(net, about["accuracy"], about["classes"])
-    method = _start(row, about["seed"], data_dir, Hardware(Accelerator().device, about["precision"]))
-    run = method.run
-    run.t = len(run.tasks) - 1
-    if [list(task.names) for task in run.tasks] != about["classes"]:
+        if data_dir is None:
+            return Result(net, about["accuracy"], about["classes"])
+        sets = sources.reader(Path(data_dir).expanduser(), None, hardware.device)(row.benchmark)
+        method = _start(row, lambda shape, heads: net, sets, about["seed"], hardware)
+    if not (tasks := legacy.as_when_saved(method.run.tasks, sets, about["classes"])):
         raise InputError(f"{path} was trained on other classes than {data_dir} gives. Name the same data.")
-    run.hardware.place(networks.fill(run.net, state, Path(path)))
-    return Result(run.net, about["accuracy"], about["classes"], method=method)
+    method.run.tasks, method.run.t = tasks, len(tasks) - 1
+    return Result(net, about["accuracy"], [list(task.names) for task in tasks], method=method)

@@ -105,7 +105,7 @@ ROWS += [
     ours("tree+, CIFAR-100", plus, method=annealed),
     ours("small tree, CIFAR-100", partial(plus, inner=(256, 128)), method=annealed),
     ours("lda, CIFAR-100", Discriminant, method=FitDiscriminant),
-    ours("tree+ no task label, CIFAR-100", partial(plus, lda_weight=1), benchmark=NO_TASK, method=annealed),
+    ours("tree+ no task label, CIFAR-100", plus, benchmark=NO_TASK, method=annealed),
     ours("lda no task label, CIFAR-100", Discriminant, benchmark=NO_TASK, method=FitDiscriminant),
 ]
 

@@ -84,10 +84,10 @@ PARTS = ("Stale BN", "Misfit head", "Lost features")
 
 def part(name: str, record: dict[str, Any]) -> float | None:
     """The three add up to the fall from when a task was learned to the end."""
-    if len(record["accuracy"]) < 2:
+    if (transfer := backward_transfer(record["accuracy"])) is None:
         return None
     bn_then, bn_now, probe_then, probe_now = (fmean(v for _, v in record["curves"][m.name]) for m in MEASURES)
-    as_it_is, own_bn, probe = -backward_transfer(record["accuracy"]), bn_then - bn_now, probe_then - probe_now
+    as_it_is, own_bn, probe = -transfer, bn_then - bn_now, probe_then - probe_now
     return dict(zip(PARTS, (as_it_is - own_bn, own_bn - probe, probe), strict=True))[name]
 
 

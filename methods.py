@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from common import Method, Run
 from continual_tables.data.sources import Split, rank_in_group
 from continual_tables.device import company
-from continual_tables.device.batches import Batch, Choice, Examples, count_steps, with_rows
+from continual_tables.device.batches import Batch, Choice, Examples, Origin, count_steps, with_rows
 from continual_tables.device.graphs import Repeater
 from continual_tables.device.hardware import flat_gradient, set_gradient
 from continual_tables.messages import InputError
@@ -229,18 +229,22 @@ class Buffer:
         if isinstance(images, Split):
             examples = feed.examples([replace(run.task, train=images)])
             pixels, labels, head = feed.stored(examples), examples.labels, examples.heads
+            positions = torch.arange(len(images))
         elif run.hardware.processes > 1:
             raise InputError("No process sees the whole of a batch, so none can store it. Leave out --data-parallel.")
         elif images.origin is None or (images.x is not images.origin.x and images.y is not images.origin.y):
-            raise InputError(
-                "A buffer cannot tell whose images a batch has once its x and y are both replaced. Add it before."
-            )
+            raise InputError("A batch whose x and y were both replaced has lost its images. Add it as it was given.")
         else:
-            pixels = feed.resized(feed.pixels(images.origin.examples, images.origin.choice))
-            labels, head = images.y, images.head
+            examples, positions = images.origin.examples, images.origin.choice["index"]
+            pixels, labels, head = feed.resized(feed.pixels(examples, images.origin.choice)), images.y, images.head
         new = {"images": pixels, "labels": labels, "heads": torch.zeros_like(labels) + head}
         new["tasks"] = torch.full_like(labels, run.t)
         new["flips"] = torch.full_like(labels, run.task.flip, dtype=torch.bool)
+        if run.benchmark.crop:  # Each replay crops the whole image anew, so the buffer notes where that is.
+            files = self.fields.setdefault("files", [])
+            if not files or files[-1] is not examples.images:
+                files.append(examples.images)
+            new["sources"] = torch.stack([torch.full_like(positions, len(files) - 1), positions], 1)
         new = {name: value.detach().to(run.hardware.device) for name, value in (new | own).items()}
         self.fields.update({name: torch.cat([self[name], v]) for name, v in new.items()} if len(self) else new)
 
@@ -267,6 +271,10 @@ class Buffer:
         """This process's part of the training batch for one step of `draw`."""
         positions, mirrored = map(self.run.hardware.shard, drawn)
         pixels = self["images"].index_select(0, positions)
+        if "sources" in self.fields:
+            for row, (file, position) in enumerate(self["sources"][positions].tolist()):
+                cropped = self.fields["files"][file].one(position, int(torch.randint(2**31, ())))
+                pixels[row] = self.run.feed.resized(cropped)[0]
         x = self.run.feed.prepare(pixels, mirrored.bool() & self["flips"][positions], training=True)
         head = self["heads"][positions] if self.run.benchmark.scenario == "task" else 0
         return Batch(x, self["labels"][positions], head, drawn.shape[1])
@@ -467,14 +475,37 @@ class GrowTree(FitDiscriminant):
             return super().make_batch(examples, choice)
         own: Choice = {name: self.run.hardware.shard(choice[name]) for name in ("index", "mirrored") if name in choice}
         x = _look_up(self.inputs, own).permute(0, 3, 1, 2).contiguous(memory_format=self.run.feed.layout)
-        return Batch(x, examples.labels[own["index"]], examples.heads, len(choice["index"]))
+        y = examples.labels[own["index"]]
+        return Batch(x, y, examples.heads, len(choice["index"]), Origin(examples, choice | own, x, y))
 
     def loss(self, batch: Batch) -> Tensor:
         tree = self.run.net
         logits = tree(batch.x, len(tree.nodes) - 1) if self.inputs is None else tree.nodes[-1](batch.x)
         return F.cross_entropy(logits, batch.y - self.run.task.offset)
 
+    @torch.no_grad()
+    def refresh_batch_norm(self) -> None:
+        """After few steps, BN's running statistics are still mostly those that the node started with."""
+        run = self.run
+        layers = [m for m in run.net.modules() if isinstance(m, BATCH_NORMS) and m.affine and m.weight.requires_grad]
+        if not layers:
+            return
+        examples, momenta = run.feed.examples([run.task]), [layer.momentum for layer in layers]
+        for layer in layers:
+            layer.train().reset_running_stats()
+            layer.momentum = None  # This gives the plain mean over batches.
+        size = math.ceil(len(run.task.train) / math.ceil(len(run.task.train) / 256))  # so that all are about as large
+        for choice in run.feed.load(examples, run.feed.draw(examples, size)):
+            if len((batch := GrowTree.make_batch(self, examples, choice)).y):
+                with run.hardware.autocast():
+                    GrowTree.loss(self, batch)
+        for layer, momentum in zip(layers, momenta, strict=True):
+            layer.eval().momentum = momentum
+            for statistic in layer.buffers():
+                run.hardware.agree(statistic)
+
     def end(self) -> None:
+        self.refresh_batch_norm()
         super().end()
         self.kept, self.inputs = [], None
 

@@ -5,6 +5,7 @@ The network it returns is called as `net(images, head)`.
 """
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
+from torchvision.models.vision_transformer import interpolate_embeddings
 from torchvision.ops import stochastic_depth
 
 from continual_tables.data.weights import Weights, extract, find_backbone, import_timm
@@ -464,6 +466,17 @@ class _Frozen(nn.Sequential):
         return super().train(False)
 
 
+def _at_size(pretrained: Weights, body: Any) -> Weights:
+    """A ViT's position embedding, interpolated to the body's number of patches."""
+    if "encoder.pos_embedding" in pretrained and isinstance(body, torchvision.models.VisionTransformer):
+        return interpolate_embeddings(body.image_size, body.patch_size, OrderedDict(pretrained))
+    if "pos_embed" in pretrained and hasattr(body, "num_prefix_tokens"):
+        tokens = 0 if getattr(body, "no_embed_class", False) else body.num_prefix_tokens
+        resample = import_timm().layers.resample_abs_pos_embed
+        return pretrained | {"pos_embed": resample(pretrained["pos_embed"], body.patch_embed.grid_size, None, tokens)}
+    return pretrained
+
+
 def backbone_net(
     shape: Shape, heads: Sequence[int], name: str, frozen: bool = False, pretrained: Weights | None = None
 ) -> Net:
@@ -476,11 +489,15 @@ def backbone_net(
     else:
         if architecture in ("googlenet", "inception_v3"):  # These have side heads.
             options = {"aux_logits": False, "init_weights": not pretrained, "transform_input": bool(pretrained)}
+        if architecture.startswith("vit_"):
+            options = {"image_size": shape[1]}
         body = torchvision.models.get_model(architecture, **options)
         layers = [path for path, layer in body.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
         body.set_submodule(layers[-1], nn.Identity())
     if pretrained is not None:
-        body.load_state_dict(extract(pretrained, body.state_dict(), f"{name} at this size", "--weights"))
+        state = body.state_dict()  # It is filled in place, since it carries the versions of its layers.
+        state.update(extract(_at_size(pretrained, body), state, f"{name} at this size", "--weights"))
+        body.load_state_dict(state)
     return Net(_Frozen(body).requires_grad_(False) if frozen else body, shape, heads)
 
 
@@ -726,7 +743,7 @@ class Tree(Discriminant):
         inner: Sequence[int] = (256, 512, 512),
         drop: float = 0.5,
         shrinkage: float = 0.3,
-        lda_weight: float = 0.1,
+        lda_weight: float = 1.0,
     ) -> None:
         super().__init__(shape, heads, pretrained, batch_norm, shrinkage)
         self.shape, self.batch_norm, self.inner, self.drop = shape, batch_norm, inner, drop

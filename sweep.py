@@ -46,6 +46,16 @@ def _announce(table: Table, planned: list[Entry], jobs: list[Job], flags: argpar
     for entry in (entry for entry in planned if not entry.every_record):
         for line in entry.earlier:
             rows_of.setdefault(line, []).append(f'"{entry.row.name}"')
+    for entry in planned:
+        if unvouched := " and ".join(entry.identities["runs"].unvouched):
+            what = (
+                "as --adopt asks, its stored runs are shown"
+                if flags.adopt is not None
+                else "each launch trains it again; --adopt keeps its stored runs"
+            )
+            rows_of.setdefault(f"Its code uses {unvouched}, whose inputs we cannot see: {what}.", []).append(
+                f'"{entry.row.name}"'
+            )
     notes += [f"{', '.join(names)}: {line}" for line, names in rows_of.items()]
     for folder, count in Counter(folder for job in to_do for folder in locks.lacking(flags.out, job)).items():
         notes.append(f"stored runs that have no file in {flags.out / folder} are trained again for it: {count}.")
@@ -71,16 +81,13 @@ def _together(accelerator: Accelerator, out: Path) -> Iterator[None]:
 
 
 def _plan(table: Table, flags: argparse.Namespace, hardware: Hardware, first: bool) -> tuple[list[Entry], list[Job]]:
-    warnings = checks.check_table(table, summary.LABELS, summary.RESERVED)
     planned = plan.entries(table, flags)
-    for entry in planned:
-        warnings += checks.never_called(entry.own, entry.identities["runs"].words, Method)
-    if first:
-        for warning in warnings:
-            say_once(warning)
     if not (flags.report_only and (flags.out / "records").is_dir()):
         store.make_folders(flags.out)
         store.check_locks(flags.out)
+    if flags.rerun:
+        for cached in (flags.out / "cache").glob("*.npz"):
+            cached.unlink(missing_ok=True)
     workers.commit()  # Now, and not after hours in which the checkout may have moved on.
     jobs = []
     if flags.report_only:
@@ -98,6 +105,7 @@ def _plan(table: Table, flags: argparse.Namespace, hardware: Hardware, first: bo
 
 def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 if a run has failed."""
+    warnings = checks.check_table(table, summary.LABELS, summary.RESERVED)
     flags = parse(table, argv)
     reads.begin_launch()
     say_once.cache_clear()
@@ -110,6 +118,11 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
         return 0
     hardware = launcher.choose_hardware(accelerator, flags.threads, flags.data_parallel, not flags.no_graphs)
     planned, jobs = _plan(table, flags, hardware, first)
+    for entry in planned:
+        warnings += checks.never_called(entry.own, entry.identities["runs"].words, Method)
+    if first:
+        for warning in warnings:
+            say_once(warning)
     rerun_mark, pending = out / "work" / f"{fingerprint({job.id for job in jobs})}.rerun", partial(locks.pending, out)
     published_at = 0.0
 
@@ -136,7 +149,7 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
         return printable(f"{job.label}: {outcome}")
 
     if first and not flags.report_only:
-        locks.review(jobs, out, rerun_mark, flags.rerun)
+        locks.review(jobs, out, rerun_mark, flags.rerun, flags.adopt is not None)
         publish(with_figures=False)  # This builds every network once, which the thread beside training must not do.
         device = f"Device: {hardware.device.type}, {launcher.name_of(hardware.device)}, {hardware.precision}"
         spread = f"processes × threads: {accelerator.num_processes} × {torch.get_num_threads()}"

@@ -21,6 +21,7 @@ from continual_tables.device.batches import Feeder, Task
 from continual_tables.device.hardware import Hardware
 from continual_tables.messages import InputError
 from continual_tables.storage import networks
+from continual_tables.storage.snapshots import same_draws
 from methods import GrowAnnealed
 from models import Tree, resnet18
 
@@ -33,7 +34,7 @@ TRAINING = Training(lr=0.01, batch_size=128, epochs=4, weight_decay=1e-6, optimi
 
 def new(weights: str = pretrained_weights.PAPER, **options: Any) -> Tree:
     """A `tree+` with no tasks. `weights` is as for --weights, and `options` are those of `models.Tree`."""
-    options = {"batch_norm": True, "drop": 0.0, "lda_weight": 1.0} | options
+    options = {"batch_norm": True, "drop": 0.0} | options
     return Tree(TREE_CIFAR100.shape, [], pretrained_weights.load(weights), **options).eval()
 
 
@@ -77,7 +78,8 @@ def grow(
     before = {name: value.clone() for name, value in tree.lda.state_dict().items()}
     backbone = {name: value.clone() for name, value in tree.backbone.state_dict().items()}
     try:
-        fit(GrowAnnealed(run, attach, **rule))
+        with same_draws(run.hardware.device):
+            fit(GrowAnnealed(run, attach, **rule))
     except BaseException:  # Ctrl-C or a divergence leaves the tree with the tasks that it had
         del tree.nodes[number:], tree.classes[number:], tree.parents[number:]
         for name, value in before.items():

@@ -98,6 +98,7 @@ def check_row(row: Any) -> None:
                 _check_number(name, settings[name], name not in _AMOUNTS, least=int(name in _COUNTS))
         choose("optimizer", row.training.optimizer, dict.fromkeys(["sgd", "adam", "adamw"]))
         choose("scenario", row.benchmark.scenario, dict.fromkeys(["task", "domain", "class"]))
+        choose("interpolation", row.benchmark.interpolation, dict.fromkeys(["bilinear", "bicubic"]))
         shape = tuple(row.benchmark.shape)
         if len(shape) != 3 or shape[0] not in (1, 3) or not 0 < min(shape) <= max(shape) <= _LARGEST_SIDE:
             raise InputError(f"its shape is {shape}. Give 1 or 3 channels, and two sides of up to {_LARGEST_SIDE}.")

@@ -39,7 +39,7 @@ class _Files(NamedTuple):
     values: np.ndarray  # of an image with more than 8 bits: their kind, least and greatest
 
 
-def _inspect(files: list[str], size: int | None, ranges: Ranges, reports_in: Path | None) -> _Files:
+def _inspect(files: list[str], size: int | None, interpolation: str, ranges: Ranges, reports_in: Path | None) -> _Files:
     """With no `size` the files will be streamed, and are decoded only to find damage early."""
     count, side = len(files), size or 0
     found = _Files(np.empty(count, np.uint64), np.empty((count, 3, side, side), np.uint8), np.empty((count, 3)))
@@ -51,7 +51,7 @@ def _inspect(files: list[str], size: int | None, ranges: Ranges, reports_in: Pat
             return str(error)
         found.values[place] = decoded.kind, decoded.least, decoded.greatest
         if size:
-            found.pixels[place] = square(decoded.image, size)
+            found.pixels[place] = square(decoded.image, size, interpolation)
             found.hashes[place] = content_hash(found.pixels[place].tobytes())
         else:
             scale = " ".join(map(repr, ranges.get(decoded.kind, ())))
@@ -73,19 +73,20 @@ def _inspect(files: list[str], size: int | None, ranges: Ranges, reports_in: Pat
     return found
 
 
-def _cached(files: list[str], size: int | None, ranges: Ranges, cache: Path | None) -> _Files:
+def _cached(files: list[str], size: int | None, interpolation: str, ranges: Ranges, cache: Path | None) -> _Files:
     if cache is None:
-        return _inspect(files, size, ranges, None)
-    key = hashlib.sha256(f"3 {size} {ranges}".encode())
+        return _inspect(files, size, interpolation, ranges, None)
+    key = hashlib.sha256(f"3 {size} {interpolation} {ranges}".encode())
     for file in files:
         key.update(os.fsencode(file))
         with suppress(FileNotFoundError):  # A broken link is told with the damaged files.
             status = os.stat(file)
-            key.update(f" {status.st_size} {status.st_mtime_ns}".encode())
+            # No program can put back the time of a file's last change, as it can the time of its modification.
+            key.update(f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}".encode())
     target = cache / f"{key.hexdigest()[:20]}.npz"
     with creating(target) as temporary:
         if temporary:
-            found = _inspect(files, size, ranges, cache.parent)
+            found = _inspect(files, size, interpolation, ranges, cache.parent)
             with temporary.open("wb") as output:
                 np.savez(output, hashes=found.hashes, pixels=found.pixels, values=found.values)
             return found
@@ -94,10 +95,12 @@ def _cached(files: list[str], size: int | None, ranges: Ranges, cache: Path | No
             return _Files(*(stored[name] for name in _Files._fields))
     except (zipfile.BadZipFile, ValueError, EOFError, KeyError, FileNotFoundError):
         target.unlink(missing_ok=True)
-        return _cached(files, size, ranges, cache)
+        return _cached(files, size, interpolation, ranges, cache)
 
 
-def read_folder(top: Path, size: int, cache: Path | None, stream: bool = False) -> Folder:
+def read_folder(
+    top: Path, size: int, cache: Path | None, stream: bool = False, interpolation: str = "bilinear"
+) -> Folder:
     """One or two splits: as pixels of side `size`, or as paths if they are to be streamed."""
     top = top.resolve()
     layout = layouts.layout_of(top)
@@ -106,7 +109,7 @@ def read_folder(top: Path, size: int, cache: Path | None, stream: bool = False) 
     folder = Folder(classes, [], layout.tested_on, unused, layout.warnings)
     files = [file for listing in layout.splits for name in classes for file in listing[name]]
     stream = stream or len(files) * 3 * size * size > MAX_DECODED_BYTES
-    found = _cached(files, None if stream else size, {}, cache)
+    found = _cached(files, None if stream else size, interpolation, {}, cache)
 
     for kind, name in ((images.WHOLE, "more than 8 bits"), (images.FLOAT, "floating-point values")):
         deep = np.flatnonzero(found.values[:, 0] == kind)
@@ -120,7 +123,9 @@ def read_folder(top: Path, size: int, cache: Path | None, stream: bool = False) 
         )
         if (black, white) != images.USUAL_RANGES[kind]:
             folder.ranges[kind] = black, white
-            again = _cached([files[place] for place in deep], None if stream else size, folder.ranges, cache)
+            again = _cached(
+                [files[place] for place in deep], None if stream else size, interpolation, folder.ranges, cache
+            )
             found.hashes[deep], found.pixels[deep] = again.hashes, again.pixels
 
     # An array of bytes, unlike a list of strings, is not copied page by page into each worker process.

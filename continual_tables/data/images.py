@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from continual_tables.messages import InputError
 
@@ -35,6 +35,14 @@ def suffixes() -> tuple[str, ...]:
     return tuple(suffix for suffix, name in Image.registered_extensions().items() if name in readable)
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """Not by `ImageOps.exif_transpose`, which writes the other EXIF fields again, and fails if one is malformed."""
+    image.load()
+    turns = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+    turn = dict(enumerate(turns, 2)).get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
 def _low_bytes(image: Any, content: bytes) -> np.ndarray | None:
     """Of 16-bit colour, Pillow keeps the high bytes. Told that they come in the other order, it gives the low ones."""
     modes = [tile[3] if isinstance(tile[3], tuple) else (tile[3],) for tile in image.tile]
@@ -45,7 +53,7 @@ def _low_bytes(image: Any, content: bytes) -> np.ndarray | None:
         swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
         fields = (*tile[:3], (swapped, *rest) if rest else swapped)
         again.tile[number] = getattr(tile, "_make", tuple)(fields)
-    return np.asarray(ImageOps.exif_transpose(again))[..., :3]
+    return np.asarray(_upright(again))[..., :3]
 
 
 def range_for(kind: int, least: float, greatest: float) -> tuple[float, float]:
@@ -83,7 +91,7 @@ def decode(path: str, at_least: int | None = None, ranges: Ranges | None = None)
         if at_least:
             image.draft(None, (at_least, at_least))
         low_bytes = _low_bytes(image, content)
-        decoded = _to_8_bits(ImageOps.exif_transpose(image), low_bytes, USUAL_RANGES | (ranges or {}))
+        decoded = _to_8_bits(_upright(image), low_bytes, USUAL_RANGES | (ranges or {}))
         image = decoded.image
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -97,6 +105,6 @@ def decode(path: str, at_least: int | None = None, ranges: Ranges | None = None)
         raise InputError(f"Cannot decode {path} ({cause}). Replace it or remove it.") from error
 
 
-def square(image: Image.Image, size: int) -> np.ndarray:
+def square(image: Image.Image, size: int, interpolation: str = "bilinear") -> np.ndarray:
     """The central square, as (3, size, size)."""
-    return np.array(ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)).transpose(2, 0, 1)
+    return np.array(ImageOps.fit(image, (size, size), Image.Resampling[interpolation.upper()])).transpose(2, 0, 1)

@@ -5,7 +5,9 @@ import csv
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -47,21 +49,38 @@ def finder(root: Path, files: Sequence[str], preferred: Callable[[str], bool]) -
     return find
 
 
+def as_number(label: str) -> float | None:
+    return float(label) if re.fullmatch(r"[-+]?[0-9]+(\.[0-9]*)?", label) else None
+
+
 def _lines(path: Path, find: _Finder) -> _Lines:
-    """Split in the way that makes most lines name an image."""
+    """Split in the way that makes most lines name an image, and then gives the lines the most even width."""
     content = path.read_bytes()
     utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     lines = [line.strip(" ") for line in content.decode("utf-16" if utf16 else "utf-8-sig", "replace").splitlines()]
-    try:
-        ways = [
-            [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for line in lines] for mark in ",;\t| "
-        ]
-    except csv.Error as error:
-        raise InputError(f"Cannot read {path} ({error}). Save it as CSV.") from None
-    ways.append([line.rsplit(maxsplit=1) for line in lines])  # paths with spaces
-    ways = [[[field.strip().strip("'") for field in fields] for fields in way] for way in ways]
-    best = max(ways, key=lambda way: sum(len(fields) > 1 and any(map(find, fields)) for fields in way))
-    return [(number, fields) for number, fields in enumerate(best, 1) if any(fields)]
+    ways: list[_Lines] = []
+    for mark in ",;\t| ":
+        reader = csv.reader([f"{line}\n" for line in lines], delimiter=mark, skipinitialspace=True)
+        with suppress(csv.Error):
+            ways.append([(reader.line_num - "".join(fields).count("\n"), fields) for fields in reader])
+    for split in (str.rsplit, str.split):  # for paths with spaces, and for labels with spaces
+        ways.append(list(enumerate((split(line, maxsplit=1) for line in lines), 1)))
+    ways = [[(number, _trimmed(fields)) for number, fields in way if any(_trimmed(fields))] for way in ways]
+
+    def merit(way: _Lines) -> tuple[int, int]:
+        rows = [fields for _, fields in way if len(fields) > 1]
+        return sum(any(map(find, fields)) for fields in rows), -len(set(map(len, rows)))
+
+    best = max(ways, key=merit) if any(merit(way)[0] for way in ways) else ways[0]
+    for number, fields in best:
+        inside = [word for field in fields for word in re.findall(r"\n([^,;\t|\n]+)", field)]
+        if any(map(find, inside)):
+            raise InputError(f"Line {number} of {path} opens a quotation that takes in later images. Close it.")
+    return best
+
+
+def _trimmed(fields: list[str]) -> list[str]:
+    return [field.strip().strip("'") for field in fields]
 
 
 def _named(fields: list[str], settling: str, others: Sequence[str]) -> list[int]:
@@ -76,11 +95,14 @@ def _read_columns(
     known = {_fold(name): name for name in classes} | {name: name for name in classes}
     padding = [""] * (max(columns) + 1)
     pairs = [(number, (fields + padding)[columns[0]], (fields + padding)[columns[1]]) for number, fields in lines]
-    in_use, suffixes = {label for _, image, label in pairs if find(image)}, images.suffixes()
+    first = next((number for number, image, _ in pairs if find(image)), 0)
+    uses, suffixes = Counter(label for _, image, label in pairs if label and image), images.suffixes()
     labels: dict[str, str] = {}
+    spellings: dict[object, str] = {}
     for number, image, label in pairs:
         where, files = f"Line {number} of {path}", find(image)
-        if not files and not classes and (image.lower().endswith(suffixes) or label in in_use) and image[:1] != "#":
+        is_data = image.lower().endswith(suffixes) or (label and number > first) or uses[label] > 1
+        if not files and not classes and is_data and not image.startswith("#"):
             raise InputError(f"{where} names {image!r}, and there is no such image. Correct that line.")
         if len(files) > 1:
             raise InputError(f"{where} could mean {files[0]} or {files[1]}. Give the path from {path.parent}.")
@@ -95,10 +117,27 @@ def _read_columns(
             lacking = "no class of the training split" if classes else "no class"
             problem = "a second, different class" if name else lacking
             raise InputError(f"{where} gives {os.path.basename(files[0])} {problem}. Correct that line.")
+        meaning = (
+            unicodedata.normalize("NFKC", name).casefold().strip(".\0") if as_number(name) is None else float(name)
+        )
+        if not classes and spellings.setdefault(meaning, name) != name:
+            raise InputError(
+                f"{where} has the class {name!r}, after {spellings[meaning]!r}. Spell them alike, or apart."
+            )
     listing: Listing = {}
     for file in sorted(labels):
         listing.setdefault(labels[file], []).append(file)
     return listing
+
+
+def _by_folder(path: Path, lines: _Lines, find: _Finder, classes: Sequence[str]) -> Listing | None:
+    """A list of images alone chooses them, and their folders are their classes."""
+    named = [
+        (number, [fields[0], *(Path(file).parent.name for file in find(fields[0])[:1])]) for number, fields in lines
+    ]
+    if len({fields[1] for _, fields in named if fields[1:]}) < 2:
+        return None
+    return _read_columns(path, named, (0, 1), find, classes)
 
 
 def read(path: Path, find: _Finder, classes: Sequence[str] = ()) -> Listing | None:
@@ -112,7 +151,7 @@ def read(path: Path, find: _Finder, classes: Sequence[str] = ()) -> Listing | No
             raise InputError(
                 f"None of the images that {path} names is there. Put them beside it, or correct its paths."
             )
-        return None
+        return _by_folder(path, lines, find, classes)
     width = max(len(fields) for _, fields in data)
     if width == 6 and path.name.casefold() == "val_annotations.txt":
         width = 2  # Tiny ImageNet's boxes follow
@@ -125,6 +164,9 @@ def read(path: Path, find: _Finder, classes: Sequence[str] = ()) -> Listing | No
     for _, fields in (line for line in lines if line[0] < data[0][0] and len(line[1]) > 1):
         of_images = [c for c in _named(fields, "image", _IMAGE_HEADERS) if c in of_images] or of_images
         of_labels = _named(fields, "label", _LABEL_HEADERS) or of_labels
+        is_header = _named(fields, "image", _IMAGE_HEADERS) or _named(fields, "label", _LABEL_HEADERS)
+        if is_header and (longer := [number for number, more in data if any(more[len(fields) :])]):
+            raise InputError(f"Line {longer[0]} of {path} has more fields than its header. Put its label in quotes.")
     readings, errors = [], []
     for columns in ((i, j) for i in sorted(of_images, key=lambda c: -hits[c]) for j in of_labels if i != j):
         try:

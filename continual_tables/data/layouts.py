@@ -6,6 +6,7 @@ import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,7 @@ from continual_tables.messages import InputError
 LABEL_FILES = ("val_annotations.txt", "loc_val_solution.csv")
 TRAIN, TEST, VAL = ("train", "training"), ("test", "testing"), ("val", "valid", "validation")
 _ARCHIVES = (".tar", ".tgz", ".gz", ".zip")
+_DEEPEST = 64  # folders inside one another
 
 
 @dataclass
@@ -57,6 +59,8 @@ def _walk(folder: Path, home: Path, seen: set[Path]) -> Iterator[str]:
         if (real := (current := waiting.pop()).resolve()) in seen:
             continue
         seen.add(real)
+        if len(current.parts) - len(folder.parts) > _DEEPEST:
+            raise InputError(f"{folder} has folders more than {_DEEPEST} deep. Move the images nearer the top.")
         with os.scandir(current) as entries:
             for entry in sorted((entry for entry in entries if visible(entry.name)), key=lambda entry: entry.name):
                 if entry.is_symlink():
@@ -218,10 +222,6 @@ def _by_lists(root: Path) -> Layout | None:
 
     if not (train := read(TRAIN)):
         return None
-    spellings: dict[str, str] = {}
-    for name in train[0]:
-        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(".\0"), name)) != name:
-            raise InputError(f"{root / train[1]} has the classes {other!r} and {name!r}. Spell them alike, or apart.")
     if len(train[0]) < 2:
         raise InputError(f"{root / train[1]} has only one class. Check that its labels are in a column named label.")
     test = read(TEST) or read(VAL)
@@ -254,12 +254,33 @@ def _test_split(root: Path, classes: list[str]) -> Layout | None:
     return None
 
 
+def _same_images(first: list[Listing], second: list[Listing]) -> bool:
+    """Whether two layouts group the same files, whatever they call the classes."""
+    return [sorted(listing.values()) for listing in first] == [sorted(listing.values()) for listing in second]
+
+
+def _by_folders(root: Path, training: Listing, listed: Layout) -> Layout:
+    """Lists that only repeat the class folders leave the classes their names, and the set its stored runs."""
+    with suppress(InputError):
+        found = _test_split(root, list(training)) or Layout([])
+        if _same_images(listed.splits, [training, *found.splits]):
+            return replace(found, splits=[training, *found.splits], lists=listed.lists)
+    return listed
+
+
 def _find_layout(top: Path) -> Layout:
     start = next((top / inner for inner in ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC") if (top / inner).is_dir()), top)
     root = _unwrapped(start)
     train, test, val = _split_folders(root)
     if train and not is_flat(_unwrapped(train)):
         training = list_classes(_unwrapped(train))
+        listed = _by_lists(root)
+        if listed and len(listed.splits) == 1 and (test or val) and not _same_images(listed.splits, [training]):
+            raise InputError(
+                f"{listed.lists[0]} chooses the training images. Add a list for {test or val}, or remove it."
+            )
+        if listed and (len(listed.splits) > 1 or not (test or val)):
+            return _by_folders(root, training, listed)
         found = _test_split(root, list(training)) or Layout([])
         return replace(found, splits=[training, *found.splits])
     only = subfolders(root) if len(subfolders(root)) == 1 else []
@@ -282,7 +303,14 @@ def _find_layout(top: Path) -> Layout:
 
 
 def layout_of(top: Path) -> Layout:
-    layout = _find_layout(top)
+    try:
+        layout = _find_layout(top)
+    except InputError:
+        if packed := sorted([*top.glob("*.parquet"), *top.glob("*/*.parquet")]):
+            raise InputError(
+                f"{packed[0]} is a Parquet file, which is not read. Save its images in class folders."
+            ) from None
+        raise
     training, test = layout.splits[0], layout.splits[-1]
     if unshared := training.keys() ^ test.keys():
         name = min(unshared)

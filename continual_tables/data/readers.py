@@ -5,6 +5,7 @@ import hashlib
 import http.client
 import io
 import math
+import os
 import pickle
 import shutil
 import socket
@@ -154,13 +155,24 @@ class ArraysOnly(pickle.Unpickler):
             raise pickle.UnpicklingError(f"it names {module}.{name}, and only NumPy arrays are allowed") from None
 
 
+def _unpickle(content: bytes) -> dict[str, Any]:
+    found = ArraysOnly(io.BytesIO(content), encoding="latin1").load()
+    return {os.fsdecode(key): value for key, value in found.items()}
+
+
+def _cifar_names(content: bytes, binary: bool, classes: int) -> list[str]:
+    names = content.split() if binary else _unpickle(content)["fine_label_names" if classes == 100 else "label_names"]
+    if len(set(names)) != classes:
+        raise ValueError(f"it does not name {classes} classes")
+    return list(map(os.fsdecode, names))
+
+
 def cifar_batch(content: bytes, binary: bool, classes: int) -> tuple[np.ndarray, np.ndarray]:
     if binary:
         rows = np.frombuffer(content, np.uint8).reshape(-1, 3072 + (2 if classes == 100 else 1))
         pixels, labels = rows[:, -3072:], rows[:, -3073]
     else:
-        batch = ArraysOnly(io.BytesIO(content), encoding="latin1").load()
-        batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
+        batch = _unpickle(content)
         pixels, labels = batch["data"], np.array(batch["fine_labels" if classes == 100 else "labels"])
     whole = pixels.dtype == np.uint8 and pixels.shape == (len(labels), 3072)
     if not whole or not 0 <= labels.min() <= labels.max() < classes:
@@ -185,8 +197,8 @@ def cifar_places(name: str, root: Path) -> list[Path]:
     return [place for place in places if place.exists()] or ([root] if root.name in folders else [])
 
 
-def read_cifar(name: str, root: Path) -> list[Labelled]:
-    """The training and test splits of "cifar10" or "cifar100"."""
+def read_cifar(name: str, root: Path) -> tuple[list[str], list[Labelled]]:
+    """The class names and the training and test splits of "cifar10" or "cifar100"."""
     classes = int(name.removeprefix("cifar"))
     place = (cifar_places(name, root) or [download(CIFAR[name], root / f"cifar-{classes}-python.tar.gz")])[0]
     packed, binary = untar(place) if place.is_file() else {}, "bin" in place.name
@@ -199,7 +211,13 @@ def read_cifar(name: str, root: Path) -> list[Labelled]:
             return cifar_batch(packed.pop(file) if packed else (place / file).read_bytes(), binary, classes)
 
     stems = [["train"], ["test"]] if classes == 100 else [[f"data_batch_{n}" for n in range(1, 6)], ["test_batch"]]
-    return [labelled(*map(np.concatenate, zip(*map(batch, split), strict=True))) for split in stems]
+    splits = [labelled(*map(np.concatenate, zip(*map(batch, split), strict=True))) for split in stems]
+    names = [str(label) for label in range(classes)]
+    for file in ("meta", "batches.meta", "fine_label_names.txt", "batches.meta.txt"):
+        if file in packed or (place / file).is_file():
+            with reading(place / file):
+                names = _cifar_names(packed.get(file) or (place / file).read_bytes(), binary, classes)
+    return names, splits
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:

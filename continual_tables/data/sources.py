@@ -1,7 +1,7 @@
 """A data set by its name or folder, in one form whatever layout it came in, and the `generated` set."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -11,10 +11,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.datasets import FashionMNIST
 
 from continual_tables.data import readers
 from continual_tables.data.folders import Folder, read_folder
 from continual_tables.data.images import Ranges
+from continual_tables.data.labels import as_number
 from continual_tables.data.layouts import named
 from continual_tables.messages import InputError
 
@@ -62,6 +64,8 @@ class Data:
     test: Split
     classes: list[str]
     digest: str
+    hashes: Tensor  # of the content of each of `train.images`
+    as_found: Tensor  # the labels in the order of the files or folder names, which is the order that a seed shuffles
     notes: tuple[str, ...] = ()  # how it departs from the complete set with its official split
     remarks: tuple[str, ...] = ()  # what is worth knowing and is no departure
     tested_on: str = ""
@@ -74,35 +78,60 @@ def rank_in_group(groups: Tensor) -> Tensor:
     return (torch.arange(len(groups)) - torch.searchsorted(ordered, ordered))[positions.argsort()]
 
 
-def hold_out(split: Split, purpose: str, classes: list[str]) -> tuple[Split, Split]:
-    """The rest, and a share of each class. The seed is 0 for every run, so that all are tested on the same images."""
-    counts = split.labels.bincount()
-    if counts.min() < 2:
-        raise InputError(f"The class {classes[counts.argmin()]!r} has one image, too few to hold one out. Add more.")
+def hold_out(split: Split, hashes: Tensor, purpose: str, classes: list[str]) -> tuple[Split, Split]:
+    """The rest, and a share of each class's distinct images with their copies. The seed is 0 for every run."""
     split = split[torch.randperm(len(split), generator=torch.Generator().manual_seed(0))]
-    held = rank_in_group(split.labels) < (counts * _HELD_OUT[purpose]).round().clamp_min(1)[split.labels]
+    contents = hashes[split.index].unique(return_inverse=True)[1]
+    first = rank_in_group(contents) == 0
+    labels = split.labels[first]
+    counts = labels.bincount(minlength=len(classes))
+    if counts.min() < 2:
+        raise InputError(
+            f"The class {classes[counts.argmin()]!r} has too few distinct images to hold one out. Add more."
+        )
+    chosen = rank_in_group(labels) < (counts * _HELD_OUT[purpose]).round().clamp_min(1)[labels]
+    held = torch.isin(contents, contents[first][chosen])
     return split[~held], split[held]
 
 
+def digest_of(data: Data, holdout: bool) -> str:
+    """Copies among a folder's training images change what is held out of them."""
+    copies = holdout and data.name.endswith("/") and len(data.hashes[data.train.index].unique()) < len(data.train)
+    return f"{data.digest}, copies together" if copies else data.digest
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """As numbers if all are numbers, and otherwise as text."""
+    names = sorted(names)
+    return names if None in map(as_number, names) else sorted(names, key=float)
+
+
 def assemble(name: str, found: Folder, device: torch.device) -> Data:
-    """Order each split by label and content, so that neither file names nor packing change a result."""
+    """Order each split by class and content, so that neither file names nor packing change a result."""
+    classes = in_order(found.classes) if name.endswith("/") else found.classes
+    labels_of = {each: label for label, each in enumerate(classes)}
+    as_found = torch.tensor([labels_of[each] for each in found.classes])
     digest, splits, notes, remarks = hashlib.sha256(), [], [], list(found.remarks)
-    for images, labels, hashes in found.splits:
-        order = np.lexsort((hashes, labels))
-        digest.update(labels[order].astype("<i8").tobytes() + hashes[order].astype("<u8").tobytes())
+    for images, labels, contents in found.splits:
+        order = np.lexsort((contents, labels))
+        digest.update(labels[order].astype("<i8").tobytes() + contents[order].astype("<u8").tobytes())
         stored = torch.from_numpy(images).to(device) if images.dtype == np.uint8 else images
-        splits.append(Split(stored, torch.from_numpy(order), torch.from_numpy(labels[order]), found.ranges))
+        splits.append(Split(stored, torch.from_numpy(order), as_found[labels[order]], found.ranges))
+    hashes = torch.from_numpy(found.splits[0].hashes.view(np.int64))
     if len(splits) == 1:
-        splits = list(hold_out(splits[0], "test", found.classes))
-        notes.append(f"{name} has no test split: 20% of each class is held out, with seed 0")
+        splits = list(hold_out(splits[0], hashes, "test", classes))
+        notes.append(f"{name} has no test split: {_HELD_OUT['test']:.0%} of each class is held out, with seed 0")
+        if len(hashes.unique()) < len(hashes):
+            digest.update(b"copies together")
     train, test = splits
-    if leaked := int(np.isin(found.splits[-1].hashes[test.index], found.splits[0].hashes[train.index]).sum()):
+    leaked = int(np.isin(found.splits[-1].hashes[test.index], found.splits[0].hashes[train.index]).sum())
+    if leaked and name not in ONE_FORM:  # CIFAR's own few are part of its protocol.
         remarks.append(f"{leaked:,} of the {len(test):,} test images are also training images")
-    if name in COMPLETE and (len(found.classes), len(train), len(test)) != COMPLETE[name]:
+    if name in COMPLETE and (len(classes), len(train), len(test)) != COMPLETE[name]:
         notes.append(f"{name} is not the complete set: {len(train):,} training and {len(test):,} test images")
     said = tuple(f"In {name}, {remark}." for remark in remarks)
-    tested_on = found.tested_on or "a fifth of each class, as it has no test split"
-    return Data(name, train, test, found.classes, digest.hexdigest(), tuple(notes), said, tested_on, found.passed_over)
+    about = tuple(notes), said, found.tested_on or "a fifth of each class, as it has no test split", found.passed_over
+    return Data(name, train, test, classes, digest.hexdigest(), hashes, as_found, *about)
 
 
 def generated(classes: int, train: int, test: int, seed: int = 0, device: torch.device | None = None) -> Data:
@@ -147,16 +176,25 @@ def find_imagenet(root: Path) -> Path:
     )
 
 
-def read(name: str, root: Path, cache: Path | None, size: int, stream: bool, device: torch.device) -> Data:
+def read(
+    name: str,
+    root: Path,
+    cache: Path | None,
+    size: int,
+    stream: bool,
+    device: torch.device,
+    interpolation: str = "bilinear",
+) -> Data:
     """A set of `COMPLETE` from under `root`, or the folder `name`. `ONE_FORM` ignores `size` and `stream`."""
-    classes = [str(label) for label in range(100 if name == "cifar100" else 10)]
     if name in readers.IDX:
+        classes = list(map(str, range(10))) if name == "mnist" else FashionMNIST.classes
         found = Folder(classes, readers.read_mnist(name, root))
     elif name in readers.CIFAR:
         folder = None if readers.cifar_places(name, root) else find_folder(root, name)
-        as_folders = folder and named(folder, ("train",))
         found = (
-            read_folder(folder, 32, cache) if folder and as_folders else Folder(classes, readers.read_cifar(name, root))
+            read_folder(folder, 32, cache)
+            if folder and named(folder, ("train",))
+            else Folder(*readers.read_cifar(name, root))
         )
     elif name == "tiny-imagenet":
         folder = find_folder(root, name, "tiny-imagenet-200") or readers.unzip(
@@ -164,11 +202,11 @@ def read(name: str, root: Path, cache: Path | None, size: int, stream: bool, dev
         )
         found = read_folder(folder, 64, cache, stream)
     elif name == "imagenet":
-        found = read_folder(find_imagenet(root), size, cache, stream)
+        found = read_folder(find_imagenet(root), size, cache, stream, interpolation)
         if len(found.splits) == 1:
             raise InputError(f"ImageNet's val folder is missing from {find_imagenet(root)}. Put it beside train.")
     else:
-        found = read_folder(Path(name), size, cache, stream)
+        found = read_folder(Path(name), size, cache, stream, interpolation)
     return assemble(short_name(name), found, device)
 
 
@@ -183,7 +221,9 @@ def reader(root: Path, cache_folder: Path | None, device: torch.device) -> Calla
         if name not in NAMES and not Path(name).is_dir():
             raise InputError(f"{name} is neither a folder nor one of {', '.join(NAMES)}. Check --dataset.")
         form = (0, False) if name in ONE_FORM else (benchmark.shape[1], benchmark.crop)
-        return read_once(name, root, cache_folder, *form, device)
+        return read_once(
+            name, root, cache_folder, *form, device, "bilinear" if name in ONE_FORM else benchmark.interpolation
+        )
 
     return lambda benchmark: [one_set(benchmark, place, name) for place, name in enumerate(benchmark.datasets)]
 
@@ -195,7 +235,7 @@ def short_name(name: str) -> str:
 
 def subset(data: Data, train_per_class: int | None, test_per_class: int | None, holdout: bool) -> Data:
     """Fewer images, and with `holdout` a tenth of the training images in place of the test split."""
-    train, test = hold_out(data.train, "search", data.classes) if holdout else (data.train, data.test)
+    train, test = hold_out(data.train, data.hashes, "search", data.classes) if holdout else (data.train, data.test)
     return replace(
         data,
         train=train[rank_in_group(train.labels) < (train_per_class or len(train))],

@@ -15,6 +15,7 @@ import huggingface_hub
 import safetensors.torch
 import torch
 import torchvision
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 from torch import Tensor
 
 from continual_tables.data.readers import Source, download
@@ -45,6 +46,19 @@ def short_name(name: str) -> str:
     return torchvision_name(name) or (name if name == "none" or is_repository(name) else f"file {Path(name).name}")
 
 
+def _cause(error: BaseException) -> str:
+    """Of a failed download, with its remedy. Libraries wrap the hub's errors in their own."""
+    if isinstance(error, GatedRepoError):
+        return "the repository is gated. Accept its terms on the hub and log in"
+    if isinstance(error, RepositoryNotFoundError | EntryNotFoundError) and not isinstance(
+        error, LocalEntryNotFoundError
+    ):
+        return "the hub does not know that name. Check it"
+    if error.__cause__ and not isinstance(error, LocalEntryNotFoundError):
+        return _cause(error.__cause__)
+    return f"the host could not be reached ({type(error).__name__}). Check the connection"
+
+
 def locate(name: str) -> Path:
     if member := torchvision_name(name):
         url = torchvision.models.ResNet18_Weights[member].url
@@ -61,10 +75,7 @@ def locate(name: str) -> Path:
         try:
             return Path(huggingface_hub.hf_hub_download(name, "model.safetensors"))
         except Exception as error:  # which classes are raised depends on the hub's version and its HTTP library
-            cause = type(error).__name__
-            raise InputError(
-                f"Could not get model.safetensors of {name} ({cause}). Check the name, {ALTERNATIVES}."
-            ) from error
+            raise InputError(f"Could not get model.safetensors of {name}: {_cause(error)}, {ALTERNATIVES}.") from error
     if not Path(name).is_file():
         raise InputError(f"There are no weights at {name}. Check the path, {ALTERNATIVES}.")
     return Path(name)
@@ -142,12 +153,26 @@ def find_backbone(name: str) -> tuple[str, Any]:
 
 
 def input_of(name: str) -> dict[str, Any]:
-    """The shape and the standardisation that a backbone's weights were trained with."""
+    """The settings of a benchmark that prepare images as a backbone's weights were trained on them."""
     _, found = find_backbone(name)
     if name.startswith("timm/"):
-        return {"shape": tuple(found.input_size), "mean": tuple(found.mean), "std": tuple(found.std)}
-    form = found.transforms()
-    return {"shape": (3, form.crop_size[0], form.crop_size[0]), "mean": tuple(form.mean), "std": tuple(form.std)}
+        shape, form, interpolation = tuple(found.input_size), found, found.interpolation
+    else:
+        form = found.transforms()
+        shape, interpolation = (3, form.crop_size[0], form.crop_size[0]), form.interpolation.value
+    return {"shape": shape, "mean": tuple(form.mean), "std": tuple(form.std), "interpolation": interpolation}
+
+
+def resolve(name: str, backbone: str | None) -> tuple[str, dict[str, Any]]:
+    """What --weights means for a row: the whole name, and the settings that those weights come with."""
+    if backbone is None or name == "none" or Path(name.partition("#")[0]).is_file():
+        return name, {}
+    architecture = backbone.partition(".")[0]
+    if architecture == "torchvision/resnet18" and torchvision_name(name):
+        return name, {}
+    if re.fullmatch(r"(\w+_Weights\.)?\w+", name):  # such as IMAGENET1K_V2
+        name = f"{architecture}.{name.rpartition('.')[2]}"
+    return name, input_of(name) if name.startswith(("timm/", "torchvision/")) else {}
 
 
 @cache
@@ -158,7 +183,9 @@ def load(name: str, backbone: str | None = None) -> Weights | None:
     if backbone is None or backbone.partition(".")[0] == "torchvision/resnet18":
         with torch.device("meta"):
             expected = {key: v for key, v in torchvision.models.resnet18().state_dict().items() if "fc." not in key}
-        return extract(_read(PAPER if name == backbone else name), expected, "a ResNet-18", name)
+        return extract(
+            _read(PAPER if name.partition(".")[0] == "torchvision/resnet18" else name), expected, "a ResNet-18", name
+        )
     if not is_repository(name):
         return _read(name)
     architecture, found = find_backbone(name)
@@ -167,8 +194,9 @@ def load(name: str, backbone: str | None = None) -> Weights | None:
             return import_timm().create_model(name.removeprefix("timm/"), pretrained=True).state_dict()
         return torchvision.models.get_model(architecture, weights=found).state_dict()
     except Exception as error:  # Which classes are raised depends on the library that downloads.
-        remedy = "Check the name and the connection, or give --weights a file or none."
-        raise InputError(f"Could not get the weights of {name} ({type(error).__name__}). {remedy}") from error
+        raise InputError(
+            f"Could not get the weights of {name}: {_cause(error)}, or give --weights a file or none."
+        ) from error
 
 
 def digest(weights: Weights | None) -> str:

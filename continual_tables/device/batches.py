@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms import v2
+from torchvision.transforms import InterpolationMode, v2
 
 from continual_tables.data.images import Ranges, decode, square
 from continual_tables.data.sources import Split
@@ -53,17 +54,21 @@ class Files(Dataset):
     size: int
     crop: bool
     ranges: Sequence[Ranges] = ()
+    interpolation: str = "bilinear"
 
     def __getitem__(self, job: list[tuple[int, int | None]]) -> Tensor | InputError:
         """`job` has each image's position, and the seed of its random crop or None."""
         pixels = torch.empty(len(job), 3, self.size, self.size, dtype=torch.uint8)
         try:
             for row, (position, seed) in enumerate(job):
-                image, transform = self._load(position, seed)[None], self.transforms[self.owners[position]]
-                pixels[row] = transform(image) if transform else image
+                pixels[row] = self.one(position, seed)
         except InputError as error:
             return error  # Raised in a worker, it would come back wrapped in a traceback.
         return pixels
+
+    def one(self, position: int, seed: int | None) -> Tensor:
+        image, transform = self._load(position, seed)[None], self.transforms[self.owners[position]]
+        return transform(image) if transform else image
 
     def _load(self, position: int, seed: int | None) -> Tensor:
         if isinstance(self.paths, Tensor):
@@ -72,13 +77,14 @@ class Files(Dataset):
             ranges = self.ranges[int(self.owners[position])] if self.ranges else None
             image = decode(os.fsdecode(self.paths[position]), None if self.crop else 4 * self.size, ranges).image
         if not self.crop:
-            return torch.from_numpy(square(image, self.size))
+            return torch.from_numpy(square(image, self.size, self.interpolation))
+        mode = InterpolationMode(self.interpolation)
         if seed is None:
-            image = v2.functional.center_crop(v2.functional.resize(image, [self.size * 8 // 7]), [self.size])
+            image = v2.functional.center_crop(v2.functional.resize(image, [self.size * 8 // 7], mode), [self.size])
         else:
             with torch.random.fork_rng([]):  # A crop depends on the image and the epoch, not on the worker.
                 torch.default_generator.manual_seed(seed)
-                image = v2.RandomResizedCrop(self.size)(image)
+                image = v2.RandomResizedCrop(self.size, interpolation=mode)(image)
         return v2.functional.pil_to_tensor(image)
 
 
@@ -151,14 +157,15 @@ class Feeder:
 
     def examples(self, tasks: Sequence[Task], test: bool = False) -> Examples:
         """Gather tasks when they are needed. Their transforms are applied here, the same for training and testing."""
-        device, side, crop = self.hardware.device, self.shape[1], self.benchmark.crop
+        device, crop = self.hardware.device, self.benchmark.crop
+        files = partial(Files, size=self.shape[1], crop=crop, interpolation=self.benchmark.interpolation)
         splits = [task.test if test else task.train for task in tasks]
         owners = torch.arange(len(tasks)).repeat_interleave(torch.tensor([len(split) for split in splits]))
         streamed = [isinstance(split.images, np.ndarray) for split in splits]
         images: Tensor | Files
         if all(streamed):
             paths = np.concatenate([split.images[split.index.cpu().numpy()] for split in splits])
-            images = Files(paths, owners, [task.transform for task in tasks], side, crop, [s.ranges for s in splits])
+            images = files(paths, owners, [task.transform for task in tasks], ranges=[split.ranges for split in splits])
         elif any(streamed):
             raise InputError("A streamed set and one in memory cannot be trained on jointly. Merge their folders.")
         else:
@@ -166,9 +173,7 @@ class Feeder:
             parts = [task.transform(part) if task.transform else part for task, part in zip(tasks, parts, strict=True)]
             if len({part.shape[1:] for part in parts}) > 1:
                 parts = [self.resized(part) for part in parts]
-            images = (
-                Files(torch.cat(parts).cpu(), owners, [None] * len(tasks), side, crop) if crop else torch.cat(parts)
-            )
+            images = files(torch.cat(parts).cpu(), owners, [None] * len(tasks)) if crop else torch.cat(parts)
         heads = [task.head for task in tasks]
         return Examples(
             images,
@@ -183,7 +188,9 @@ class Feeder:
             return pixels
         if self.shape[0] == 1:
             pixels = v2.functional.rgb_to_grayscale(pixels)
-        return v2.functional.resize(pixels, list(self.shape[1:])).expand(-1, *self.shape)
+        return v2.functional.resize(
+            pixels, list(self.shape[1:]), InterpolationMode(self.benchmark.interpolation)
+        ).expand(-1, *self.shape)
 
     def prepare(self, pixels: Tensor, mirrored: Tensor | None = None, training: bool = False) -> Tensor:
         """The network's input for uint8 images, which are augmented if they are for `training`."""

@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves
 
 from continual_tables.device import company, cuda
 from continual_tables.storage.identity import is_own
-from continual_tables.storage.keys import differing, users_parts
+from continual_tables.storage.keys import differing
+from continual_tables.storage.vouching import UsersWalk
 
 _aten = torch.ops.aten
 
@@ -79,7 +80,7 @@ def why_not(method: Any, step: Callable[[], object]) -> str:
 
     before = _Snapshot(method)
     code = [thing for thing in before.held.values() if is_own(thing)]
-    outside, kind = users_parts(code), type(run)
+    outside, kind = UsersWalk(code).parts, type(run)
     run.__class__ = type(kind.__name__, (kind,), {name: counter(name) for name in ("step", "epoch", "epochs_done")})
     try:
         with company.keeping_the_turn(), cuda.noting_waits(device, lambda: reasons.append("waits for the device")):  # noqa: SIM117
@@ -91,6 +92,6 @@ def why_not(method: Any, step: Callable[[], object]) -> str:
         reasons.append("holds an object that cannot be looked into")
     elif before.content != _Snapshot(method).content:
         reasons.append("changes an attribute, a learning rate or a random generator of the host")
-    if changed := differing(outside, users_parts(code)):
+    if changed := differing(outside, UsersWalk(code).parts):
         reasons.append(f"changes {changed}")
     return reasons[0] if reasons else ""

@@ -38,7 +38,7 @@ _AROUND_THE_LOOP = tuple(
     f"continual_tables.{name}" for name in ("checks", "messages", "storage", "device.company", "device.graphs")
 )
 # Objects that only take output, and whose insides differ at every launch.
-_OUTPUT = (
+OUTPUT = (
     *("matplotlib", "tqdm", "logging", "wandb", "tensorboard", "torch.utils.tensorboard", "accelerate"),
     *("_io", "_thread", "threading", "torch._dynamo", "_pytest"),
 )
@@ -62,7 +62,7 @@ def in_library(module: str | None) -> bool:
 
 @cache
 def _version(package: str) -> str:
-    if package in _LIBRARIES or package.startswith((*_OUTPUT, "continual_tables")):
+    if package in _LIBRARIES or package.startswith((*OUTPUT, "continual_tables")):
         return ""
     try:
         return importlib.metadata.version(package)
@@ -141,7 +141,7 @@ def is_own(thing: Any) -> bool:
 
 
 def only_takes_output(thing: object) -> bool:
-    return str(type(thing).__module__).startswith(_OUTPUT) and not is_own(type(thing))
+    return str(type(thing).__module__).startswith(OUTPUT) and not is_own(type(thing))
 
 
 def equals_default(value: object, default: object) -> bool:
@@ -169,6 +169,7 @@ class Walk:
         self.parts: dict[str, str] = {}  # the own digest of each definition and named value
         self.functions: list[FunctionType] = []
         self.words: set[str] = set()  # every attribute and text that the functions mention
+        self.imports: set[str] = set()  # the modules that they import when they run
 
     def describe(self, thing: Any) -> object:
         kind = type(thing)
@@ -299,6 +300,7 @@ class Walk:
         scope = {name: function.__globals__[name] for name in names - _NO_EFFECT if name in function.__globals__}
         late = dict(pair for statement in imports for pair in _imported(statement, function.__globals__))
         scope |= cells | late
+        self.imports |= {getattr(node, "module", alias.name) or "" for node in imports for alias in node.names} - {""}
         # `super()` names no class, and a module may be imported for its effects alone.
         unnamed = {"__class__", *late} - {chain[0] for chain in chains}
         used, words = {name: scope[name] for name in unnamed if name in scope}, set()

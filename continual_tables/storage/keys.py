@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 from continual_tables.data import sources, weights
 from continual_tables.storage import legacy, reads
 from continual_tables.storage.identity import Walk, digest_of, off_default
 from continual_tables.storage.store import Record
-from continual_tables.storage.syntax import is_shared, is_shared_file, nested, unbind
+from continual_tables.storage.syntax import is_shared_file, nested, unbind
+from continual_tables.storage.vouching import UsersWalk, side_effects
 
 SAME = Path(__file__).with_name("same.txt")  # which `same.py` adds to
 
@@ -60,6 +61,7 @@ class Identity:
     names: list[str]  # of the row
     roots: list[Any]  # its model, method and stream
     own_parts: dict[str, str]  # the digests of the user's definitions and values, at the launch
+    unvouched: list[str]  # what its code could read through without our seeing it
     adopted: list[tuple[str, str]] = field(default_factory=list)  # the output folder's list
 
     @property
@@ -72,7 +74,7 @@ class Identity:
 
     def changed_state(self) -> str:
         """Names the globals, closures and class attributes that have changed since the launch."""
-        return differing(self.own_parts, users_parts(self.roots))
+        return differing(self.own_parts, UsersWalk(self.roots).parts)
 
     def lacking_measures(self, record: Record) -> list[str]:
         then = record["identity"].get("measures", {})
@@ -82,9 +84,9 @@ class Identity:
         then, pairs = record["identity"]["reads"], self.adopted if adopted else []
         return [name for name, digest in then.items() if digest not in _follow([reads.at_launch(name)], pairs)]
 
-    def doubts(self, record: Record, key: str) -> bool:
-        foreign = key in self.older and legacy.is_of_another_row(record, self.about["recipe"], self.names)
-        return foreign and (self.key, key) not in self.adopted
+    def doubts(self, record: Record, key: str) -> str:
+        """Why a record of an older format may not be this run, although it has the key. --adopt overrules that."""
+        return "" if (self.key, key) in self.adopted else legacy.doubt(record, key, self)
 
     def fits(self, record: Record, key: str) -> bool:
         return not (self.changed_reads(record) or self.doubts(record, key) or self.lacking_measures(record))
@@ -103,6 +105,8 @@ class Identity:
         changes = [f"another {read}" for read in self.changed_reads(record, adopted=False)]
         if name.partition("-")[0] not in (self.key, *self.older):
             changes.insert(0, self.changed_code(record))
+        elif doubt := legacy.doubt(record, name.partition("-")[0], self):
+            changes.insert(0, doubt)
         return f"Taken up by --adopt, from runs with {' and '.join(changes)}." if changes else ""
 
 
@@ -126,25 +130,15 @@ def _as_written(thing: Any) -> str:
     return getattr(thing, "__qualname__", f"<{type(thing).__name__}>")
 
 
-class _UsersPart(Walk):
-    """Passes over our own definitions, which training does not change."""
-
-    def describe(self, thing: Any) -> object:
-        return None if isinstance(thing, type | FunctionType) and is_shared(thing) else super().describe(thing)
-
-
-def users_parts(roots: Sequence[Any]) -> dict[str, str]:
-    walk = _UsersPart()
-    walk.each(roots)
-    return walk.parts
-
-
 def identifier(loop: Sequence[Any], settings: Sequence[type]) -> Callable[..., Identity]:
     """Identifies rows by the code as it is now. The definitions of `loop` count for every row."""
     new_walk = partial(Walk, dict(read_pairs(SAME)), settings)
     of_loop = new_walk()
     loop_digest = digest_of(of_loop.each(loop))
-    walks: dict[tuple[int, ...], tuple[Walk, str, dict[str, str]]] = {}  # rows often share their code
+    if effects := side_effects(of_loop):
+        of_loop.parts["the script's top level"] = digest_of(effects)[:8]
+        loop_digest = digest_of([loop_digest, effects])
+    walks: dict[tuple[int, ...], tuple[Walk, str, UsersWalk]] = {}  # rows often share their code
 
     def identify(row: Any, measures: Sequence[Any] = ()) -> Identity:
         named = {"model": row.model, "method": row.method, "stream": row.benchmark.stream}
@@ -154,8 +148,8 @@ def identifier(loop: Sequence[Any], settings: Sequence[type]) -> Callable[..., I
         ids = tuple(map(id, roots))
         if ids not in walks:
             walk = new_walk()
-            walks[ids] = walk, digest_of([loop_digest, *walk.each(roots)]), users_parts(roots)
-        walk, recipe, own_parts = walks[ids]
+            walks[ids] = walk, digest_of([loop_digest, *walk.each(roots)]), UsersWalk(roots)
+        walk, recipe, own = walks[ids]
         values, of_measures = settings_of(row), new_walk()
         about: dict[str, Any] = {name: _as_written(thing) for name, thing in named.items()}
         about |= {"recipe": recipe, "code": walk.parts | of_loop.parts}
@@ -170,7 +164,8 @@ def identifier(loop: Sequence[Any], settings: Sequence[type]) -> Callable[..., I
             words=walk.words | of_loop.words | of_measures.words,
             names=[row.name],
             roots=roots,
-            own_parts=own_parts,
+            own_parts=own.parts,
+            unvouched=sorted({*own.unvouched(), *UsersWalk([m.function for m in measures]).unvouched()}),
         )
 
     return identify

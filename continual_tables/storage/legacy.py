@@ -7,11 +7,17 @@ import copy
 import hashlib
 import json
 import lzma
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from continual_tables.data import sources, weights
+from continual_tables.storage.syntax import unbind
+from continual_tables.storage.vouching import UsersWalk
 
 # ---- Records ----
 
@@ -20,7 +26,8 @@ _IN_FORMAT_1 = (
     *("classes_per_task", "scenario", "shape", "mean", "std", "flip", "crop", "start_at", "tasks"),
     *("train_per_class", "test_per_class", "holdout", "weights"),
 )
-_SINCE_FORMAT_2 = {"clip": None, "crop_padding": 0, "first_task": None, "class_order": None}  # with their defaults
+# Later settings, at the values that the older formats ran with.
+_ADDED_SINCE = {"clip": None, "crop_padding": 0, "first_task": None, "class_order": None, "interpolation": "bilinear"}
 
 
 def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
@@ -36,10 +43,10 @@ def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
             "reads": {},
         }
         record = {"identity": identity, "remarks": [], "curves": {}} | record
-        if "settings" in record:
-            record["settings"] |= _SINCE_FORMAT_2
-            if record["settings"]["weights"] == weights.PAPER_ON_HUB:
-                record["settings"]["weights"] = weights.PAPER
+    if record["format"] < 3 and "settings" in record:
+        record["settings"] = _ADDED_SINCE | record["settings"]
+        if record["settings"]["weights"] == weights.PAPER_ON_HUB:
+            record["settings"]["weights"] = weights.PAPER
     return {"graphs": False, "runs_at_once": 1} | record
 
 
@@ -64,7 +71,7 @@ def _canonical(value: Any) -> object:
 
 def older_keys(recipe: str, settings: dict[str, Any]) -> list[str]:
     """What format 1 called the very same runs."""
-    if recipe not in _shipped_in_format_1() or any(settings[name] != usual for name, usual in _SINCE_FORMAT_2.items()):
+    if recipe not in _shipped_in_format_1() or any(settings[name] != usual for name, usual in _ADDED_SINCE.items()):
         return []
     if settings["crop"] and any(name in (*sources.ONE_FORM, "generated") for name in settings["datasets"]):
         return []  # That version left images in memory uncropped.
@@ -75,10 +82,90 @@ def older_keys(recipe: str, settings: dict[str, Any]) -> list[str]:
     return [hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts]
 
 
-def is_of_another_row(record: dict[str, Any], recipe: str, names: list[str]) -> bool:
-    """Format 1 could give a user's row the key of one of ours. Only the row's name in the record tells of that."""
-    shipped = _shipped_in_format_1().get(recipe, {}).get("rows", [])
-    return record["format"] == 1 and "row" in record and record["row"] not in (*shipped, *names)
+# ---- Runs that the older formats may have got wrong ----
+
+_LOOKS_AT_FOLDERS = {
+    "exists",
+    "isfile",
+    "isdir",
+    "is_file",
+    "stat",
+    "glob",
+    "rglob",
+    "listdir",
+    "scandir",
+    "iterdir",
+    "walk",
+}
+
+
+def doubt(record: dict[str, Any], key: str, identity: Any) -> str:
+    """What speaks against showing an older record for the row that has its key."""
+    if record["format"] >= 3:
+        return ""
+    shipped = _shipped_in_format_1().get(identity.about["recipe"], {}).get("rows", [])
+    if key in identity.older and "row" in record and record["row"] not in (*shipped, *identity.names):
+        return f'the key that format 1 gave this row, but the name "{record["row"]}"'
+    settings, code, classes = record.get("settings", {}), identity.about["code"], record.get("classes", [])
+    model, _, keywords = unbind(identity.roots[0])
+    with_bn = keywords.get("batch_norm") or "batch_norm" in UsersWalk([model]).words
+    if "GrowTree" in code and (with_bn or settings.get("scenario") == "class"):
+        return "a tree's stale BN statistics, or its former lda_weight"
+    if settings.get("crop") and "Buffer" in code:
+        return "a memory that was never cropped at random"
+    places = {(name, place) for task in classes for place, name in enumerate(task)}
+    names, domain = {name for name, _ in places}, settings.get("scenario") == "domain"
+    if domain and len(places) > len(names):
+        return "classes that were matched by position, not by name"
+    by_number = any(name.endswith("/") for name in settings.get("datasets", ())) and sources.in_order(names) != sorted(
+        names
+    )
+    if by_number and (domain or settings["class_order"] is not None or identity.about["stream"] != "split_classes"):
+        return "numbers as labels that were ordered as text"
+    return _doubt_of_own_code(identity) if identity.has_own_code else ""
+
+
+def _doubt_of_own_code(identity: Any) -> str:
+    """By the names that the code mentions, since the record does not say what it did."""
+    everything, method = UsersWalk(identity.roots), UsersWalk(identity.roots[1:2])
+    kinds = [thing if isinstance(thing, type) else type(thing) for thing, _ in method.seen.values()]
+    names_layers = any(isinstance(getattr(nn, word, None), type) for word in method.words)
+    if (
+        names_layers
+        or "requires_grad" in method.words
+        or any(issubclass(kind, nn.Module | nn.Parameter) for kind in kinds)
+    ):
+        return "a version that did not train the layers which a method holds"
+    if "Buffer" in identity.about["code"] and any(name.endswith(".batches") for name in method.parts):
+        return "a version whose Buffer could store another batch's images"
+    if _LOOKS_AT_FOLDERS & (everything.words | everything.parts.keys()):
+        return "a version that did not watch which files there are"
+    return ""
+
+
+# ---- Saved networks ----
+
+
+def upgrade_network(about: dict[str, Any]) -> None:
+    about["benchmark"].setdefault("interpolation", _ADDED_SINCE["interpolation"])
+
+
+def as_when_saved(tasks: list[Any], sets: list[Any], saved: list[list[str]]) -> list[Any] | None:
+    """The tasks with their outputs in the order of a saved network's, or None if it was trained on other classes.
+
+    Older versions named the classes of CIFAR and Fashion-MNIST by number, and ordered a folder's numbers as text.
+    """
+    found = []
+    for task, names in zip(tasks, saved, strict=False):
+        classes = next((data.classes for data in sets if data.train.images is task.train.images), [])
+        by_number = {str(label): name for label, name in enumerate(classes)}
+        names = [name if name in classes else by_number.get(name, name) for name in names]
+        if not {task.names[label - task.offset] for label in task.train.labels.unique().tolist()} <= set(names):
+            return None
+        outputs = torch.tensor([names.index(name) if name in names else -1 for name in task.names]) + task.offset
+        train, test = (replace(split, labels=outputs[split.labels - task.offset]) for split in (task.train, task.test))
+        found.append(replace(task, train=train, test=test, names=tuple(names)))
+    return found if len(tasks) == len(saved) else None
 
 
 # ---- Checkpoints ----

@@ -12,7 +12,7 @@ import safetensors.torch
 from torch import Tensor
 
 from continual_tables.messages import InputError
-from continual_tables.storage import store
+from continual_tables.storage import legacy, store
 from continual_tables.storage.syntax import unbind
 
 _FORMAT = 1
@@ -68,6 +68,7 @@ def read(path: Path, row: Any) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:
     """The row as it was trained, the rest of the metadata, and the state."""
     with opened(path, "network", _FORMAT) as (state, metadata):
         about = json.loads(metadata["run"]) | {"classes": json.loads(metadata["classes"])}
+        legacy.upgrade_network(about)
         changes = {part: replace(getattr(row, part), **_tuples(about[part])) for part in ("training", "benchmark")}
         changes |= {part: partial(getattr(row, part), **_tuples(about[part])) for part in ("model", "method")}
         return replace(row, weights=about["weights"], **changes), about, state

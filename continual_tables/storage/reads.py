@@ -1,4 +1,4 @@
-"""The files and environment variables that a row's own code reads, which its digest cannot show.
+"""The files, folders and environment variables that a row's own code reads, which its digest cannot show.
 
 They are noted by a hash of their content, under the functions that read them. So what a function has cached counts
 for every run that uses the function, and for no other run.
@@ -7,6 +7,7 @@ for every run that uses the function, and for no other run.
 import hashlib
 import itertools
 import os
+import stat
 import sys
 from collections.abc import Iterable
 from functools import cache
@@ -18,10 +19,10 @@ from continual_tables.messages import InputError
 from continual_tables.storage.syntax import is_library_file, is_shared_file
 
 _OF_THE_LAUNCHER = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}
-_ACCESSORS = ("os", "_collections_abc", "collections.abc", "posixpath", "ntpath")  # between a caller and a variable
+_ACCESSORS = ("os", "_collections_abc", "collections.abc", "posixpath", "ntpath", "genericpath", "pathlib", "glob")
 _COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx")  # it reads sources and its own caches
 _PLUMBING = ("continual_tables.data", "continual_tables.storage", "linecache")  # what these read counts by other means
-_variable = type(os.environ).__getitem__
+_variable, _stat = type(os.environ).__getitem__, os.stat
 
 _by_reader: dict[CodeType, dict[str, str]] = {}
 _at_launch: dict[str, str] = {}  # each hash as this launch first saw it
@@ -36,16 +37,17 @@ def _hash_file(path: str, version: tuple[int, ...]) -> str:
 
 
 def _hash(name: str) -> str:
-    """Of "$VARIABLE" or of a file."""
+    """Of "$VARIABLE", of a file, of whether a folder is there, or of the names in a "folder/"."""
     try:
         if name.startswith("$"):
             content = ascii(_variable(os.environ, name[1:]))
-        elif os.path.isfile(name):  # not a pipe, which reading would empty
-            status = os.stat(name)
+        elif name.endswith("/"):
+            content = ascii(sorted(os.listdir(name)))
+        elif stat.S_ISREG((status := _stat(name)).st_mode):  # Not a pipe, which reading would empty.
             content = _hash_file(os.path.abspath(name), (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         else:
-            content = ""
-    except (KeyError, OSError):
+            content = "folder" if stat.S_ISDIR(status.st_mode) else ""
+    except (KeyError, OSError, ValueError):
         content = ""
     return hashlib.sha256(os.fsencode(f"{name} {content}")).hexdigest()[:16]
 
@@ -86,25 +88,49 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             _note(f"./{path}" if path.startswith("$") else path, sys._getframe(1))
     elif event == "os.rename":
         _written.add(os.path.abspath(os.fsdecode(arguments[1])))
+    elif event in ("os.mkdir", "os.remove"):
+        _written.add(os.path.abspath(os.fsdecode(arguments[0])))
+    elif event in ("os.listdir", "os.scandir") and not isinstance(arguments[0], int):
+        _note_if_direct(os.fsdecode(arguments[0] or ".").rstrip("/") + "/", sys._getframe(1))
     elif event == "exec":
         file = getattr(arguments[0], "co_filename", "")
         if Path(file).suffix and not is_library_file(file):
             _note(file, sys._getframe(1), importing=True)
 
 
-def _get(environ: Any, name: str) -> Any:
-    frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__") in _ACCESSORS:
+def _note_if_direct(name: str, frame: Any) -> None:
+    """Libraries look at variables and folders for reasons of their own, so only the row's own looks count."""
+    while frame.f_back and str(frame.f_globals.get("__name__")).removesuffix("._local") in _ACCESSORS:
         frame = frame.f_back
-    if not is_library_file(frame.f_code.co_filename) and name not in _OF_THE_LAUNCHER:
-        _note(f"${os.fsdecode(name)}", frame)
+    if not is_library_file(frame.f_code.co_filename):
+        _note(name, frame)
+
+
+def _get(environ: Any, name: str) -> Any:
+    if name not in _OF_THE_LAUNCHER:
+        _note_if_direct(f"${os.fsdecode(name)}", sys._getframe(1))
     return _variable(environ, name)
+
+
+def _watched(function: Any) -> Any:
+    """For a function that asks about a path, and raises no audit event."""
+
+    def watched(path: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(path, str | bytes | os.PathLike):
+            _note_if_direct(os.fsdecode(path), sys._getframe(1))
+        return function(path, *arguments, **options)
+
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):  # `shutil` looks it up in these.
+        if function in able:
+            able.add(watched)
+    return watched
 
 
 @cache
 def watch() -> None:
     sys.addaudithook(_audit)
     type(os.environ).__getitem__ = _get  # type: ignore[method-assign,assignment]
+    os.stat, os.lstat = _watched(os.stat), _watched(os.lstat)
 
 
 def begin_launch() -> None:
@@ -117,10 +143,10 @@ def begin_launch() -> None:
 
 
 def by(codes: Iterable[CodeType], row: str) -> dict[str, str]:
-    """What these functions have read. A file that the launch itself writes is output, and does not count."""
-    found = {}
+    """What these functions have read. What the launch itself writes, and writes into, is output, and does not count."""
+    found, output = {}, {place for path in list(_written) for place in (path, os.path.dirname(path))}
     for name, digest in sorted(pair for code in codes for pair in _by_reader.get(code, {}).items()):
-        if os.path.abspath(name) not in _written:
+        if os.path.abspath(name) not in output:
             if digest != at_launch(name):
                 raise InputError(f'"{row}" reads {name}, which changed during this launch. Run the command again.')
             found[name] = digest

@@ -152,11 +152,28 @@ def same_draws(device: torch.device) -> Iterator[None]:
         np.random.set_state(states[1])
 
 
+def held_by(method: Any) -> list[Any]:
+    """The layers, optimizers and trainable tensors in a method's attributes, however deep, but not those of its run."""
+    found, seen, waiting = [], {id(method.run)}, deque([method])
+    while waiting:
+        thing = waiting.popleft()
+        if type(thing) in _SCALARS or id(thing) in seen:
+            continue
+        seen.add(id(thing))
+        if isinstance(thing, nn.Module | Optimizer) or (
+            isinstance(thing, Tensor) and thing.requires_grad and thing.is_leaf
+        ):
+            found.append(thing)
+        elif not isinstance(thing, Tensor):
+            waiting.extend(part for _, part in _parts(thing) or [])
+    return found
+
+
 @contextmanager
 def testing(method: Any) -> Iterator[None]:
     """Evaluation mode for the network and the method's own layers, and then each layer's mode as it was."""
     run = method.run
-    nets = [run.net, *(held for held in vars(method).values() if isinstance(held, nn.Module))]
+    nets = [run.net, *(thing for thing in held_by(method) if isinstance(thing, nn.Module))]
     modes = {module: module.training for net in nets for module in net.modules()}
     eager = torch.compiler.set_stance("force_eager") if run.hardware.compiler else nullcontext()
     try:

@@ -101,6 +101,12 @@ def set_aside(path: Path, cause: Exception) -> None:
     print(f"Warning: {path} is damaged ({reason}). It is now {aside.name}, and its run starts again.", file=sys.stderr)
 
 
+def is_whole(accuracy: Any, tasks: int) -> bool:
+    """It has a row for each task with the tasks so far, or for joint training one row of all."""
+    shaped = [len(row) for row in accuracy] in ([tasks], list(range(1, tasks + 1)))
+    return shaped and all(0 <= value <= 100 for row in accuracy for value in row)
+
+
 def read_record(path: Path) -> Record | None:
     """The record in the newest format, or None if there is none or it is damaged."""
     try:
@@ -109,11 +115,8 @@ def read_record(path: Path) -> Record | None:
         outcome = {"test_images": int} if record["status"] == "done" else {"cause": str}
         if not all(isinstance(record[name], kind) for name, kind in (RECORD_FIELDS | outcome).items()):
             raise ValueError("a field has the wrong type")
-        if record["status"] == "done":
-            accuracy, tasks = record["accuracy"], record["tasks"]
-            shaped = [len(row) for row in accuracy] in ([tasks], list(range(1, tasks + 1)))
-            if not shaped or not all(0 <= value <= 100 for row in accuracy for value in row):
-                raise ValueError("its accuracy matrix is not whole")
+        if record["status"] == "done" and not is_whole(record["accuracy"], record["tasks"]):
+            raise ValueError("its accuracy matrix is not whole")
         return legacy.upgrade_record(record)
     except FileNotFoundError:
         return None

@@ -17,6 +17,7 @@ from continual_tables.tables import variations
 SMOKE = {"dataset": ["generated"], "weights": "none", "tasks": 2, "epochs": 1}
 SMOKE |= {"train_per_class": 1, "test_per_class": 1, "threads": 1}
 _MOST_THREADS = 1024
+_MOST_RUNS = 50_000  # of one launch; a search of all of Table 1 has 2,880 for each seed
 _MOST_AT_ONCE = 32  # PyTorch has so many streams
 
 
@@ -80,7 +81,7 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
     if any(row.weights for row in table.rows):
         add("--weights", help="a torchvision name, a Hugging Face repository, a file, or none")
         add("--save-trees", action="store_true", help="keep each tree that is trained, in OUT/trees")
-    parser.set_defaults(weights=None, save_trees=False)
+    parser.set_defaults(weights=None, save_trees=False, table_name=table.name)
     flags = parser.parse_args(argv)
 
     if flags.report_only and flags.rerun:
@@ -105,6 +106,11 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
             setattr(flags, name, value)
     default_seeds = range(5 if flags.preset == "paper" and not flags.search else 1)
     flags.seeds = list(dict.fromkeys(flags.seeds or default_seeds))
+    runs = len(select(table.rows, flags.rows)) * len(flags.seeds) * math.prod(map(len, flags.axes.values()))
+    if runs > _MOST_RUNS:
+        parser.error(
+            f"these rows, seeds and values make {runs:,} runs, and a launch has at most {_MOST_RUNS:,}; ask for fewer"
+        )
     return flags
 
 

@@ -56,8 +56,8 @@ def _other_conditions(entry: Entry, record: Record, precision: str) -> list[str]
 
 def _edits(identity: Identity, record: Record) -> tuple[list[str], bool]:
     then, now, key = record["identity"], identity.about, record["key"]
-    if identity.doubts(record, key):
-        return [f'the key that an earlier version gave this row, but the name "{record["row"]}"'], False
+    if key in identity.accepted and (doubt := identity.doubts(record, key)):
+        return [doubt], False
     found = [f"another {name}" for name in identity.changed_reads(record)]
     if then["recipe"] == now["recipe"] or key in identity.accepted + legacy.older_keys(
         now["recipe"], record["settings"]
@@ -86,7 +86,7 @@ def read_adoptions(planned: list[Entry], out: Path) -> None:
 
 
 def _adopt(entry: Entry, identity: Identity, earlier: _Earlier, out: Path) -> None:
-    pairs, doubted = [], False
+    pairs, doubted = [], ""
     for record in earlier.runs[:1]:
         pairs = [(reads.at_launch(name), record["identity"]["reads"][name]) for name in identity.changed_reads(record)]
         doubted = identity.doubts(record, earlier.key)

@@ -73,23 +73,24 @@ def lock(out: Path, job: Job) -> FileLock:
     return FileLock(work_path(out, job, "lock"), blocking=False)
 
 
-def review(jobs: list[Job], out: Path, mark: Path, rerun: bool) -> None:
+def review(jobs: list[Job], out: Path, mark: Path, rerun: bool, adopt: bool) -> None:
     """Decide, once for the launch, which stored runs are trained again. A divergence would only repeat itself.
 
-    `mark` exists while a --rerun of these very runs is under way, so that repeating its command goes on with it.
+    `mark` exists while a launch that trains these very runs again is under way, so that its command goes on with it.
     """
     with FileLock(mark.with_suffix(".lock")):
-        afresh = rerun and not (mark.exists() and any(pending(out, job) for job in jobs))
+        new_launch = not (mark.exists() and any(pending(out, job) for job in jobs))
+        afresh, unvouched = rerun and new_launch, [job.id for job in jobs if job.identity.unvouched and not adopt]
         for job in jobs:
             with suppress(Timeout), lock(out, job):
                 record = store.read_record(record_path(out, job))
-                if record and (afresh or record["status"] == "failed"):
+                if record and (afresh or record["status"] == "failed" or (new_launch and job.id in unvouched)):
                     work_path(out, job, "again").touch()
                 # A stored run's checkpoint is left over from a crash, or is newer, from a launch that keeps networks.
                 begun = (checkpoints.read_about(checkpoint_paths(out, job)[0]) or {}).get("finished", "")
                 if afresh or (record and not pending(out, job) and begun <= record["finished"]):
                     clear_work(out, job)
-        if afresh:
+        if afresh or unvouched:
             mark.touch()
 
 

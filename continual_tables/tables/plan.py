@@ -165,6 +165,14 @@ def _data_notes(benchmark: Benchmark, sets: list[Data], tasks: Sequence[Task], s
     return notes
 
 
+def _ways_to_use_every_class(benchmark: Benchmark, data: Data) -> list[str]:
+    count = len(data.classes) - (benchmark.first_task or 0)
+    if benchmark.stream is not common.split_classes or count < 2 or not count % (benchmark.classes_per_task or count):
+        return []
+    sizes = [size for size in range(2, count + 1) if count % size == 0]
+    return [f"To use all classes of {data.name}, give --classes-per-task {' or '.join(map(str, sizes))}."]
+
+
 def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware: Hardware) -> list[Job]:
     """Read the data and the weights, check every stream, and list each distinct run once, the cheapest first."""
     sets_of = sources.reader(
@@ -183,8 +191,9 @@ def jobs(table: Table, planned: list[Entry], flags: argparse.Namespace, hardware
             entry.skipped = str(error)
             continue
         entry.remarks = [remark for data in sets for remark in data.remarks]
+        entry.remarks += [remark for data in sets for remark in _ways_to_use_every_class(benchmark, data)]
         of_weights = weights_digest(entry.row.weights, common.backbone_of(entry.row))
-        entry.digest = keys.data_digest([data.digest for data in sets], of_weights)
+        entry.digest = keys.data_digest([sources.digest_of(data, benchmark.holdout) for data in sets], of_weights)
         for seed in flags.seeds:
             entry.tasks = tasks = stream(benchmark, seed)
             entry.test_sizes[seed], network = [len(task.test) for task in tasks], entry.network

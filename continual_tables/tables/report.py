@@ -10,14 +10,14 @@ from typing import Any
 from tabulate import tabulate
 
 import figures
-from common import Benchmark, Summary, Table, Training, average_accuracy, forgetting
+from common import Benchmark, Summary, Table, Training
 from continual_tables.messages import as_text, as_words, printable
 from continual_tables.storage import keys, store
 from continual_tables.storage.identity import Walk
 from continual_tables.tables.history import CODE
 from continual_tables.tables.plan import Entry
 from continual_tables.tables.sheets import Sheet, as_csv, escape_markdown, latex, markdown, tabulated
-from continual_tables.tables.summary import LABELS, mean_and_spread, summarise, summarise_search
+from continual_tables.tables.summary import LABELS, by_seed, mean_and_spread, summarise, summarise_search
 
 _BEST = dict.fromkeys(LABELS, "max") | {"forgetting": "min", "bn_drift": ""}
 
@@ -98,6 +98,8 @@ def sheet(summary: Summary) -> Sheet:
         del last["Verdict"]
     legend = f"{'Accuracies in percent' if plain else 'Percent'}, as mean ± standard deviation over seeds."
     lines.insert(0, f"{legend} Published values are in brackets." if "Verdict" in last else legend)
+    for name, values in summary["differing"].items():
+        lines.append(f"The runs differ in their {name.replace('torch', 'version of PyTorch')}: {'; '.join(values)}.")
     if summary.get("shared_seeds"):
         lines.append(_seeds_line(summary["shared_seeds"]))
     lines += [claim_line(claim, claim["metric"] not in plain) for claim in summary["claims"]]
@@ -150,7 +152,10 @@ def listing(groups: Sequence[list[store.Record]]) -> str:
     for group in groups:
         record, done = group[-1], [run for run in group if run["status"] == "done"]
         seeds = [str(r["seed"]) if r["status"] == "done" else f"{r['seed']} ({r['status']})" for r in group]
-        results = [show(mean_and_spread([of(r["accuracy"]) for r in done])) for of in (average_accuracy, forgetting)]
+        results = [
+            show(mean_and_spread(list(by_seed({"runs": done}, m).values()))) or "-"
+            for m in ("average_accuracy", "forgetting")
+        ]
         date = max(run["finished"] for run in group)[:10]
         what = textwrap.fill(printable(", ".join(_unusual(record))), 60)
         cells.append([printable(record["row"]), what, ", ".join(seeds), *results, date, record["key"]])

@@ -63,6 +63,8 @@ def latex(table: Sheet) -> str:
 def as_csv(headers: list[str], cells: Sequence[Sequence[Any]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
-    safe = [["'" + c if isinstance(c, str) and re.match(r"\s*[=+\-@]", c) else c for c in row] for row in cells]
-    csv.writer(text).writerows([headers, *safe])
+    safe = [
+        ["'" + c if isinstance(c, str) and re.match(r"\s*[=+\-@]", c) else c for c in row] for row in [headers, *cells]
+    ]
+    csv.writer(text).writerows(safe)
     return text.getvalue()

@@ -3,7 +3,7 @@
 import math
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean, stdev
@@ -36,7 +36,11 @@ RESERVED = (
     *("name", "params", "features", "settings", "departures", "notes", "failed", "published", "runs", "joint_runs"),
     *("verdict", "own", "of", "set", "seeds", "loss", "epoch_loss"),
 )
-OF_MATRIX = {"average_accuracy": average_accuracy, "forgetting": forgetting, "learning_accuracy": learning_accuracy}
+OF_MATRIX: dict[str, Callable[..., float | None]] = {
+    "average_accuracy": average_accuracy,
+    "forgetting": forgetting,
+    "learning_accuracy": learning_accuracy,
+}
 
 
 def bn_drift(layers: Sequence[dict[str, list[float]]]) -> float:
@@ -58,7 +62,8 @@ def by_seed(row: dict[str, Any], metric: str) -> dict[int, float]:
     whole = [run for run in row["runs"] if at_the_end or len(run["accuracy"]) == run["tasks"]]
     if metric in _BY_SIZE:
         return {r["seed"]: _BY_SIZE[metric](r["accuracy"], r["test_sizes"]) for r in whole if "test_sizes" in r}
-    return {run["seed"]: OF_MATRIX.get(metric, common.backward_transfer)(run["accuracy"]) for run in whole}
+    values = {run["seed"]: OF_MATRIX.get(metric, common.backward_transfer)(run["accuracy"]) for run in whole}
+    return {seed: value for seed, value in values.items() if value is not None}
 
 
 def _own_columns(table: Table) -> list[Column | Measure]:
@@ -154,7 +159,8 @@ def summarise_claim(
     images = min((run["test_images"] for name in pair for run in rows[name]["runs"]), default=1)
     failed = {name: [f["seed"] for f in rows[name]["failed"]] for name in pair if rows[name].get("failed")}
     if failed or not differences:
-        verdict = "undecided" if failed else "not run"
+        one_task = any(run.get("tasks") == 1 for name in pair for run in rows[name]["runs"])
+        verdict = "undecided" if failed else "not measured" if one_task else "not run"
     else:
         verdict = verdicts.judge_claim(differences, max(spreads), images, claim.within, percent)
     verdict += " (one seed)" if len(differences) == 1 else ""
@@ -185,6 +191,12 @@ def _shared_seeds(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     return {"seeds": sorted(shared), "means": means}
 
 
+def _differing(planned: Sequence[Entry]) -> dict[str, list[str]]:
+    """What no key has, if the runs differ in it."""
+    found = {name: sorted({r[name] for entry in planned for r in entry.every_record}) for name in ("torch", "hardware")}
+    return {name: values for name, values in found.items() if len(values) > 1}
+
+
 def _title(table: Table, planned: Sequence[Entry]) -> str:
     """The script's own names its data, so it does not suit other data."""
     other = [e for e in planned if e.row.benchmark.datasets != e.own.benchmark.datasets and e.mine]
@@ -209,6 +221,7 @@ def summarise(table: Table, planned: Sequence[Entry]) -> Summary:
         "columns": named,
         "rows": list(rows.values()),
         "shared_seeds": _shared_seeds(list(rows.values())),
+        "differing": _differing(planned),
         "claims": [summarise_claim(c, rows, entries, c.metric not in plain) for c in _claims(table, planned)],
     }
 

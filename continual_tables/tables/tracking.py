@@ -13,6 +13,14 @@ from common import Run
 from continual_tables.messages import InputError
 
 _STEPS_A_TASK = 1000  # trackers count in whole steps
+# For a tracker that has projects, its keyword for the name of a run.
+_RUN_NAME = {
+    "wandb": "name",
+    "trackio": "name",
+    "swanlab": "experiment_name",
+    "mlflow": "run_name",
+    "clearml": "task_name",
+}
 
 
 def check(names: Sequence[str]) -> None:
@@ -32,21 +40,24 @@ def _curves(run: Run) -> dict[str, list[list[float]]]:
     return found
 
 
-def _open(kind: str, name: str, folder: Path) -> Any:
+def _open(kind: str, project: str, name: str, folder: Path) -> Any:
     base = LOGGER_TYPE_TO_CLASS[kind]
     everywhere = type(base.__name__, (base,), {"main_process_only": False})
-    tracker = everywhere(name, folder) if base.requires_logging_directory else everywhere(name)
+    if kind in _RUN_NAME:
+        tracker = everywhere(project, **{_RUN_NAME[kind]: name})
+    else:
+        tracker = everywhere(name, folder) if base.requires_logging_directory else everywhere(name)
     if hasattr(tracker, "start"):  # before Accelerate 1.8, making it starts it
         tracker.start()
     return tracker
 
 
 @contextmanager
-def sending(kinds: Sequence[str], name: str, folder: Path, run: Run) -> Iterator[Callable[[], None]]:
+def sending(kinds: Sequence[str], project: str, name: str, folder: Path, run: Run) -> Iterator[Callable[[], None]]:
     """Yields a call that sends whatever is new. A resumed run sends its whole history afresh, so none is doubled."""
     if kinds:
         shutil.rmtree(folder / name, ignore_errors=True)
-    trackers, size = [_open(kind, name, folder) for kind in kinds], 0
+    trackers, size = [_open(kind, project, name, folder) for kind in kinds], 0
     sent: dict[str, int] = {}
 
     def send() -> None:

@@ -12,7 +12,7 @@ from functools import partial
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
-from common import Benchmark, Row, Table, Training
+from common import Benchmark, Row, Table, Training, backbone_of
 from continual_tables.data import sources, weights
 from continual_tables.messages import InputError, as_text, as_words
 from continual_tables.storage.keys import settings_of
@@ -181,7 +181,10 @@ def override(row: Row, flags: argparse.Namespace) -> Row:
         point["benchmark.datasets"] = tuple(flags.dataset) * (
             len(own.datasets) if flags.dataset == ["generated"] else 1
         )
-    return replace(apply(row, point), weights=row.weights and (flags.weights or row.weights))
+    if row.weights and flags.weights:
+        name, form = weights.resolve(flags.weights, backbone_of(row))
+        row = replace(row, weights=name, benchmark=replace(own, **form))
+    return apply(row, point)
 
 
 def has_own_files(row: Row) -> bool:

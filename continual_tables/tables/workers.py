@@ -124,7 +124,7 @@ def _train(job: Job, flags: argparse.Namespace, hardware: Hardware) -> Record:
             send()
 
     try:
-        with tracking.sending(flags.log_with if first else [], name, out / "logs", run) as send:
+        with tracking.sending(flags.log_with if first else [], flags.table_name, name, out / "logs", run) as send:
             fit(row.method(run), saved, save if job.checkpoints else None, report, job.measures)
     except Diverged as error:
         check_company()
@@ -136,6 +136,9 @@ def _train(job: Job, flags: argparse.Namespace, hardware: Hardware) -> Record:
         locks.clear_work(out, job)
         return _train(job, flags, hardware)
     check_company()
+    if not store.is_whole(run.accuracy, len(run.tasks)):
+        cause = "the loop must test the tasks so far after each task, in percent; use a Measure for other tests"
+        return {"status": "failed", "cause": cause}
     if outside := job.identity.changed_state():
         remarks.append(f"Training changes {outside}, so a run may depend on those before it in the same process.")
     if first:
