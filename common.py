@@ -662,6 +662,18 @@ class Result:
     curves: dict[str, list[list[float]]] = field(default_factory=dict, repr=False)  # the loss and each measure
     method: Any = field(default=None, repr=False)  # None for a network that was loaded without its data
 
+    @property
+    def average_accuracy(self) -> float:
+        return average_accuracy(self.accuracy)
+
+    @property
+    def forgetting(self) -> float | None:
+        return forgetting(self.accuracy)
+
+    @property
+    def learning_accuracy(self) -> float | None:
+        return learning_accuracy(self.accuracy) if len(self.accuracy) == len(self.classes) else None  # not if joint
+
     def test(self) -> list[float]:
         """The accuracy of `net` on each task, now."""
         if self.method is None:

@@ -10,8 +10,8 @@ from functools import partial
 
 import sweep
 from common import PAPER, SPLIT_CIFAR100, TREE_CIFAR100, Row, Table, Training
-from methods import EWC, FitDiscriminant, GrowAnnealed, GrowTree
-from models import Discriminant, Tree, baseline_resnet, resnet
+from methods import AGEM, EWC, FitDiscriminant, GrowAnnealed, GrowTree
+from models import Discriminant, Tree, baseline_resnet, cnn, resnet
 
 held_out = partial(replace, holdout=True, tasks=3)
 TASK, NO_TASK = held_out(TREE_CIFAR100), held_out(TREE_CIFAR100, scenario="class")
@@ -45,6 +45,12 @@ for strength in (1, 10, 100, 1000):
         ewc(f"EWC for Table 8, lambda {strength}", partial(resnet, depth=18), RESNET, benchmark=small_cifar),
         ewc(f"EWC for Table I, lambda {strength}", baseline_resnet, SGD, benchmark=small_64, weights=PAPER),
     ]
+
+# A-GEM's reference batch, over all 20 tasks, on a small network that forgets as ResNet-18 does.
+forgetful, ALL_TASKS = partial(cnn, width=1, bn=True, gap=True), replace(SPLIT_CIFAR100, holdout=True)
+for size in (8, 256):
+    agem = partial(AGEM, budget=1000, reference_size=size)
+    ROWS += [Row(f"A-GEM for Table 8, reference {size}", forgetful, replace(RESNET, epochs=10), None, ALL_TASKS, agem)]
 
 QUICK = {"rows": ["lda*"]}
 TABLE = Table(__file__, __doc__, ROWS, quick=QUICK)

@@ -13,6 +13,7 @@ from common import Claim, Published, Row, Table, Training
 from models import cnn, mlp, resnet
 
 CNN = Training(lr=0.05, batch_size=8, epochs=10)  # a constant rate; --lr-decay 0.8 gives the appendix's decay
+MLP = replace(CNN, lr_decay=0.8)
 RESNET = Training(lr=0.05, batch_size=8, epochs=10, lr_decay=0.8, momentum=0.8, weight_decay=1e-4)
 BOTTLENECK = Training(lr=0.01, batch_size=64, epochs=10, weight_decay=1e-4)
 
@@ -31,16 +32,16 @@ ARCHITECTURES = [
     ("ResNet-50 w/o GAP", partial(resnet, depth=50, gap=False), BOTTLENECK,
      Published(26.7, (71.4, 0.29), (6.6, 0.12), (73.0, 5.18)),
      Published(26.7, (71.2, 0.18), (7.3, 0.22), (76.5, 4.87))),
-    ("MLP-512", partial(mlp, width=512), CNN,
+    ("MLP-512", partial(mlp, width=512), MLP,
      Published(1.9, (53.9, 0.99), (14.0, 1.41), (63.2, 6.35)),
      Published(1.9, (53.7, 1.06), (17.2, 1.51), (64.7, 5.77))),
-    ("MLP-512 + BN", partial(mlp, width=512, bn=True), CNN,
+    ("MLP-512 + BN", partial(mlp, width=512, bn=True), MLP,
      Published(1.9, (58.2, 0.55), (12.8, 0.71), (69.5, 4.11)),
      Published(1.9, (57.0, 0.43), (17.6, 0.47), (72.0, 4.25))),
-    ("MLP-1024", partial(mlp, width=1024), CNN,
+    ("MLP-1024", partial(mlp, width=1024), MLP,
      Published(4.3, (57.1, 0.4), (9.0, 1.11), (65.3, 2.42)),
      Published(4.3, (57.5, 1.18), (13.6, 1.36), (73.4, 3.41))),
-    ("MLP-1024 + BN", partial(mlp, width=1024, bn=True), CNN,
+    ("MLP-1024 + BN", partial(mlp, width=1024, bn=True), MLP,
      Published(4.3, (62.0, 0.66), (8.3, 0.74), (71.1, 2.48)),
      Published(4.3, (61.5, 0.5), (13.5, 1.37), (72.8, 2.68))),
     ("CNN x4", partial(cnn, width=4), CNN,

@@ -309,7 +309,7 @@ def grown_trees(summary: Summary) -> dict[str, Figure | str]:
 def write(
     makers: Sequence[Callable], summary: Summary, out: Path, formats: Sequence[str] = ("png", "pdf")
 ) -> list[str]:
-    """Save each figure in every format. Returns the names of the pictures in the first."""
+    """Save each figure in every format. Returns the names of the files."""
     names, stems = [], set()
     with matplotlib.rc_context(STYLE):
         for name, figure in (item for make in makers for item in make(summary).items()):
@@ -319,6 +319,7 @@ def write(
             stems.add(stem.casefold())
             if isinstance(figure, str):
                 store.write(out / stem, figure.encode(errors="replace"), durable=False)
+                names.append(stem)
                 continue
             figure.set_dpi(160)  # before it is measured, since the width of text depends on it
             figure.draw_without_rendering()  # laid out once for all formats, with room for whatever sticks out
@@ -328,5 +329,5 @@ def write(
                 content = io.BytesIO()
                 figure.savefig(content, format=suffix, dpi=figure.dpi, bbox_inches=box)
                 store.write(out / f"{stem}.{suffix}", content.getvalue(), durable=False)
-            names.append(f"{stem}.{formats[0]}")
+                names.append(f"{stem}.{suffix}")
     return names

@@ -23,7 +23,7 @@ from models import BATCH_NORMS, Net
 
 __all__ = [
     "AGEM", "EWC", "Buffer", "Cumulative", "FitDiscriminant", "Grow", "GrowAnnealed", "GrowTree", "Joint", "LwF",
-    "Replay",
+    "Replay", "features_of", "join",
 ]  # fmt: skip
 
 # ---- Upper bounds ----
@@ -207,20 +207,31 @@ def spread(groups: Tensor, count: int, rng: torch.Generator) -> Tensor:
 
 @dataclass
 class Buffer:
-    """`buffer["labels"]` is a field, with a row for each image. So are "images", "heads", "tasks" and your own."""
+    """`buffer["labels"]` is a field, with a row for each image. So are "images", "heads", "tasks" and your own.
+
+    With a `capacity` it is a reservoir: a uniform sample of all that was added, kept in place on the device.
+    """
 
     run: Run
     fields: dict[str, Any] = field(default_factory=dict)
+    capacity: int | None = None
+    seen: Any = field(default=None, init=False)  # how many images a reservoir has been given, on the device
 
     def __len__(self) -> int:
+        if self.capacity and self.fields:
+            return min(int(self.seen), self.capacity)
         return len(self.fields.get("labels", ()))
 
+    def __bool__(self) -> bool:
+        """Unlike its length, this never waits for the device."""
+        return len(self.fields.get("labels", ())) > 0
+
     def __getitem__(self, name: str) -> Tensor:
-        return self.fields[name]
+        return self.fields[name][: len(self)]
 
     def _names(self) -> list[str]:
         """`fields` may be a method's whole state."""
-        rows = self.fields["labels"].shape[:1] if self.fields.get("labels") is not None else None
+        rows = (len(self.fields.get("labels", ())),)
         return [name for name, value in self.fields.items() if isinstance(value, Tensor) and value.shape[:1] == rows]
 
     def add(self, images: Batch | Split, **own: Tensor) -> None:
@@ -246,17 +257,39 @@ class Buffer:
                 files.append(examples.images)
             new["sources"] = torch.stack([torch.full_like(positions, len(files) - 1), positions], 1)
         new = {name: value.detach().to(run.hardware.device) for name, value in (new | own).items()}
-        self.fields.update({name: torch.cat([self[name], v]) for name, v in new.items()} if len(self) else new)
+        if self.capacity:
+            for part in zip(*(values.split(1024) for values in new.values()), strict=True):
+                self._offer(dict(zip(new, part, strict=True)), self.capacity)
+        else:
+            self.fields.update({name: torch.cat([self[name], v]) for name, v in new.items()} if self else new)
+
+    def _offer(self, new: dict[str, Tensor], capacity: int) -> None:
+        """Image n of the stream replaces a random one with the chance capacity / n. The rest go to a spare row."""
+        if not self:
+            self.fields |= {name: values.new_zeros(capacity + 1, *values.shape[1:]) for name, values in new.items()}
+            self.seen = new["labels"].new_zeros(())
+        numbers = self.seen + torch.arange(len(new["labels"]), device=self.seen.device)
+        rows = numbers.where(numbers < capacity, torch.randint_like(numbers, 2**62) % (numbers + 1)).clamp_max(capacity)
+        rows = rows.masked_fill((rows[:, None] == rows).triu(1).any(1), capacity)  # A later image wins a shared row.
+        for name, values in new.items():
+            self.fields[name].index_copy_(0, rows, values.to(self.fields[name].dtype))
+        self.seen += len(rows)
 
     def keep(self, positions: Tensor) -> None:
         """Drop every other image."""
+        if self.capacity:
+            raise InputError("A buffer with a capacity chooses what it keeps. Leave out either that or `keep`.")
         self.fields.update({name: self[name][positions] for name in self._names()})
 
     def sample(self, count: int) -> tuple[Batch, dict[str, Tensor]]:
-        """At most `count` random images as a training batch, augmented as any other, and their fields."""
-        [drawn] = self.draw(1, count).to(self.run.hardware.device)
+        """At most `count` random images as a training batch, and their fields. A reservoir draws with replacement."""
+        if self.capacity:
+            numbers = torch.randint(2**62, (2, count), device=self.seen.device)
+            drawn = torch.stack([numbers[0] % self.seen.clamp_max(self.capacity), numbers[1] % 2])
+        else:
+            [drawn] = self.draw(1, count).to(self.run.hardware.device)
         positions = self.run.hardware.shard(drawn[0])
-        return self.recall(drawn), {name: self[name][positions] for name in self._names()}
+        return self.recall(drawn), {name: self.fields[name][positions] for name in self._names()}
 
     def draw(self, steps: int, count: int, groups: Tensor | None = None) -> Tensor:
         """For each step, `count` positions and which of them to mirror. With `groups`, they are spread over those."""
@@ -270,14 +303,28 @@ class Buffer:
     def recall(self, drawn: Tensor) -> Batch:
         """This process's part of the training batch for one step of `draw`."""
         positions, mirrored = map(self.run.hardware.shard, drawn)
-        pixels = self["images"].index_select(0, positions)
+        pixels = self.fields["images"].index_select(0, positions)
         if "sources" in self.fields:
-            for row, (file, position) in enumerate(self["sources"][positions].tolist()):
+            for row, (file, position) in enumerate(self.fields["sources"][positions].tolist()):
                 cropped = self.fields["files"][file].one(position, int(torch.randint(2**31, ())))
                 pixels[row] = self.run.feed.resized(cropped)[0]
-        x = self.run.feed.prepare(pixels, mirrored.bool() & self["flips"][positions], training=True)
-        head = self["heads"][positions] if self.run.benchmark.scenario == "task" else 0
-        return Batch(x, self["labels"][positions], head, drawn.shape[1])
+        x = self.run.feed.prepare(pixels, mirrored.bool() & self.fields["flips"][positions], training=True)
+        head = self.fields["heads"][positions] if self.run.benchmark.scenario == "task" else 0
+        return Batch(x, self.fields["labels"][positions], head, drawn.shape[1])
+
+
+@torch.no_grad()
+def features_of(method: Method, images: Split | Buffer) -> tuple[Tensor, Tensor]:
+    """The features and the labels of a task's split, of a part of one, or of a buffer, in evaluation mode."""
+    run, task = method.run, method.run.task
+    if isinstance(images, Buffer):
+        examples = Examples(images["images"], images["labels"], task.head, images["flips"])
+    else:  # A part counts as one of the current task.
+        task = next((each for each in run.tasks if images is each.train or images is each.test), task)
+        examples = run.feed.examples([replace(task, train=images)])
+    with testing(method), run.hardware.autocast():
+        features = [method.features(batch.x, task.head).float() for batch in run.feed.in_order(examples)]
+    return torch.cat(features), examples.labels
 
 
 @dataclass

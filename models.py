@@ -22,8 +22,8 @@ from continual_tables.data.weights import Weights, extract, find_backbone, impor
 from continual_tables.messages import InputError, choose
 
 __all__ = [
-    "PNN", "Discriminant", "Growing", "InstanceNorm", "Net", "Separate", "Tree", "baseline_resnet", "classifier", "cnn",
-    "cnn_plus", "imagenet_cnn", "imagenet_resnet", "mlp", "resnet", "vit", "wrn",
+    "LDA", "PNN", "Discriminant", "Growing", "InstanceNorm", "Net", "Separate", "Tree", "baseline_resnet", "classifier",
+    "cnn", "cnn_plus", "imagenet_cnn", "imagenet_resnet", "mlp", "resnet", "vit", "wrn",
 ]  # fmt: skip
 
 Shape = tuple[int, int, int]
@@ -607,17 +607,21 @@ class PNN(Growing):
         return columns[-1][-1](hidden[-1])
 
 
+def _flat(features: Tensor) -> Tensor:
+    return F.adaptive_avg_pool2d(features.float(), 2).flatten(1) if features.dim() == 4 else features.float()
+
+
 class LDA(nn.Module):
-    """A linear discriminant on feature maps pooled to 2×2: class means and one shared, shrunk covariance."""
+    """A linear discriminant of class means and one shared, shrunk covariance. Maps are pooled to 2×2 first."""
 
     means: Tensor
     scatter: Tensor
     images: Tensor
     weight: Tensor
 
-    def __init__(self, channels: int, shrinkage: float) -> None:
+    def __init__(self, size: int, shrinkage: float) -> None:
         super().__init__()
-        self.shrinkage, size = shrinkage, 4 * channels
+        self.shrinkage = shrinkage
         self.register_buffer("means", torch.zeros(0, size))
         self.register_buffer("weight", torch.zeros(0, size))
         self.register_buffer("scatter", torch.zeros(size, size))
@@ -627,28 +631,26 @@ class LDA(nn.Module):
         self.means, self.weight = F.pad(self.means, (0, 0, 0, classes)), F.pad(self.weight, (0, 0, 0, classes))
 
     def fit(self, batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> None:
-        """Take in the (feature maps, labels from 0) of the last `classes` classes."""
-        size = len(self.scatter)
-        counts, sums = torch.zeros(classes), torch.zeros(classes, size).double()
-        moment = torch.zeros(size, size).double()
+        """Take in the (features, labels from 0) of the last `classes` classes."""
+        moment = torch.zeros_like(self.scatter, dtype=torch.double, device="cpu" if self.scatter.is_mps else None)
+        counts, sums = moment.new_zeros(classes), moment.new_zeros(classes, len(moment))
         for maps, labels in batches:
-            x = F.adaptive_avg_pool2d(maps.float(), 2).flatten(1).cpu().double()
-            counts += labels.cpu().bincount(minlength=classes)
-            sums.index_add_(0, labels.cpu(), x)
+            x, members = _flat(maps).to(moment), F.one_hot(labels, classes).to(moment)
+            counts += members.sum(0)
+            sums += members.T @ x
             moment += x.T @ x
         means = sums / counts[:, None]
         self.means[-classes:] = means.to(self.means)
         self.scatter += (moment - means.T @ sums).to(self.scatter)
         self.images += int(counts.sum())
-        covariance = self.scatter.cpu().double() / int(self.images)
-        ridge = self.shrinkage * covariance.diagonal().mean().clamp_min(1e-12) * torch.eye(size)
-        weight = torch.linalg.solve((1 - self.shrinkage) * covariance + ridge, self.means.cpu().double().T)
-        self.weight.copy_(weight.T)
+        covariance = self.scatter.to(moment) / int(self.images)
+        shrunk = (1 - self.shrinkage) * covariance
+        shrunk.diagonal().add_(self.shrinkage * covariance.diagonal().mean().clamp_min(1e-12))
+        self.weight.copy_(torch.linalg.solve(shrunk, self.means.to(moment).T).T)
 
     def forward(self, maps: Tensor) -> Tensor:
         with torch.autocast(maps.device.type, enabled=False):  # the scores are large and their differences small
-            x = F.adaptive_avg_pool2d(maps.float(), 2).flatten(1)
-            return F.linear(x, self.weight, -(self.weight * self.means).sum(1) / 2)
+            return F.linear(_flat(maps), self.weight, -(self.weight * self.means).sum(1) / 2)
 
 
 def backbone(net: torchvision.models.ResNet) -> nn.Sequential:
@@ -668,7 +670,7 @@ class Discriminant(Growing):
     ) -> None:
         super().__init__()
         self.backbone = backbone(resnet18(pretrained, batch_norm)).requires_grad_(False)
-        self.lda = LDA(256, shrinkage)
+        self.lda = LDA(4 * 256, shrinkage)
 
     def new_node(self, classes: int, parent: int) -> nn.Module:
         return nn.Identity()
@@ -748,6 +750,7 @@ class Tree(Discriminant):
         super().__init__(shape, heads, pretrained, batch_norm, shrinkage)
         self.shape, self.batch_norm, self.inner, self.drop = shape, batch_norm, inner, drop
         self.lda_weight, self.pretrained = lda_weight, pretrained is not None
+        self.names: list[list[str]] = []  # of each task's classes, if they are known
         # The templates are buffers, so that a saved tree can go on growing and counts no more parameters.
         self.templates = nn.ModuleList()
         if batch_norm and pretrained is not None:

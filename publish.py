@@ -21,7 +21,7 @@ from common import Summary, Table
 from continual_tables.storage import keys, store
 from continual_tables.tables import flags, plan, report
 from continual_tables.tables.plan import Entry
-from continual_tables.tables.sheets import escape_markdown, markdown
+from continual_tables.tables.sheets import escape_markdown
 from continual_tables.tables.summary import LABELS, by_seed, summarise
 
 ROOT = Path(__file__).parent
@@ -165,11 +165,11 @@ def _paragraphs(section: Section, pictures: Path) -> list[str]:
     stem = "-".join([section.table.name, *map(figures.slug, section.given[-1:])])
     makers = section.table.figures if len(section.ran) > 1 else []  # One row leaves nothing to compare.
     drawn = figures.write(makers, summary | {"name": stem}, pictures, ["png"])
-    parts = [f"## {section.heading}", markdown(report.sheet(summary))]
+    parts = [f"## {section.heading}", report.as_markdown(summary, report.sheet(summary))]
     values = {row["name"]: by_seed(row, "average_accuracy").values() for row in summary["rows"]}
     if each := [f"{name}: {', '.join(f'{v:.1f}' for v in seeds)}." for name, seeds in values.items() if len(seeds) > 1]:
         parts.append(escape_markdown(" ".join(["Average accuracy, seed by seed.", *each])))
-    return [*parts, *(f"![{name}](figures/{name})" for name in drawn)]
+    return [*parts, *(f"![{name}](figures/{name})" for name in drawn if name.endswith(".png"))]
 
 
 def _other_weights(found: list[tuple[Section, Summary]]) -> list[str]:

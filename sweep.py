@@ -19,29 +19,30 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from filelock import FileLock
 
-from common import Method, Table, average_accuracy
+from common import Method, Summary, Table, average_accuracy
 from continual_tables import checks
 from continual_tables.device import launcher
 from continual_tables.device.hardware import Hardware
-from continual_tables.messages import InputError, out_of_memory, printable, say_once
+from continual_tables.messages import InputError, as_text, out_of_memory, printable, say_once
 from continual_tables.storage import reads, store
 from continual_tables.storage.identity import fingerprint
+from continual_tables.storage.snapshots import same_draws
 from continual_tables.tables import history, locks, plan, preview, progress, report, summary, tracking, workers
 from continual_tables.tables.flags import parse
 from continual_tables.tables.plan import Entry, Job
 from continual_tables.tables.variations import has_own_files
 
-__all__ = ["main"]
+__all__ = ["main", "run"]
 
 reads.watch()  # From here on, since a script may read and cache a file before it declares its rows.
 
 
-def _announce(table: Table, planned: list[Entry], jobs: list[Job], flags: argparse.Namespace, device: str) -> None:
+def _announce(table: Table, planned: list[Entry], jobs: list[Job], flags: argparse.Namespace, device: str) -> list[str]:
+    """Returns its notes, which the report then leaves out."""
     to_do = [job for job in jobs if locks.pending(flags.out, job)]
     what = f"Search of {len(planned)} settings" if flags.search else "Plan"
     print(f"{table.title}\n{what}: {len(jobs)} runs, {len(jobs) - len(to_do)} stored, {len(to_do)} to train. {device}")
-    notes = [*(entry.skipped for entry in planned if entry.skipped), *(note for job in jobs for note in job.notes)]
-    notes += [remark for entry in planned for remark in entry.remarks]
+    notes = [remark for entry in planned for remark in entry.remarks]
     rows_of: dict[str, list[str]] = {}
     for entry in (entry for entry in planned if not entry.every_record):
         for line in entry.earlier:
@@ -63,6 +64,7 @@ def _announce(table: Table, planned: list[Entry], jobs: list[Job], flags: argpar
         print(printable(f"Note: {note}"))
     preview.show([(data, job.row.benchmark) for job in jobs for data in job.sets], flags.out / f"{table.name}-data.png")
     sys.stdout.flush()
+    return notes
 
 
 @contextmanager
@@ -103,8 +105,8 @@ def _plan(table: Table, flags: argparse.Namespace, hardware: Hardware, first: bo
     return planned, jobs
 
 
-def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 1 if a run has failed."""
+def _launch(table: Table, argv: Sequence[str] | None) -> tuple[int, Summary]:
+    """The exit status, which is 1 if a run has failed, and in the first process the summary."""
     warnings = checks.check_table(table, summary.LABELS, summary.RESERVED)
     flags = parse(table, argv)
     reads.begin_launch()
@@ -115,7 +117,7 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
     first = accelerator.is_main_process
     if flags.list:
         accelerator.print(report.listing(history.groups_in(out)))
-        return 0
+        return 0, {}
     hardware = launcher.choose_hardware(accelerator, flags.threads, flags.data_parallel, not flags.no_graphs)
     planned, jobs = _plan(table, flags, hardware, first)
     for entry in planned:
@@ -124,9 +126,9 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
         for warning in warnings:
             say_once(warning)
     rerun_mark, pending = out / "work" / f"{fingerprint({job.id for job in jobs})}.rerun", partial(locks.pending, out)
-    published_at = 0.0
+    published_at, said = 0.0, []
 
-    def publish(with_figures: bool) -> tuple[str, bool]:
+    def publish(with_figures: bool) -> tuple[list[str], Summary]:
         paths = [locks.record_path(out, job) for job in jobs]
         if flags.report_only:
             seeds = flags.seeds if "seeds" in flags.given else ["*"]
@@ -153,7 +155,7 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
         publish(with_figures=False)  # This builds every network once, which the thread beside training must not do.
         device = f"Device: {hardware.device.type}, {launcher.name_of(hardware.device)}, {hardware.precision}"
         spread = f"processes × threads: {accelerator.num_processes} × {torch.get_num_threads()}"
-        _announce(table, planned, jobs, flags, f"{device}; {spread}.")
+        said = _announce(table, planned, jobs, flags, f"{device}; {spread}.")
     to_do = list(filter(pending, jobs))
     with _together(accelerator, out) if jobs and accelerator.num_processes > 1 else nullcontext():
         history.read_adoptions(planned, out)  # The first process may have added to them meanwhile.
@@ -163,13 +165,31 @@ def run_table(table: Table, argv: Sequence[str] | None = None) -> int:
         time.sleep(0.5)  # PyTorch 2.6 can deadlock if gloo is still freeing its last tensor when the group ends.
     accelerator.end_training()
     if not first:
-        return 0
+        return 0, {}
     unfinished = any(map(pending, jobs))
     if jobs and not unfinished:
         rerun_mark.unlink(missing_ok=True)
-    text, failed = publish(with_figures=True)
-    print(text)
-    return int(unfinished or (failed and not flags.report_only))
+    lines, shown = publish(with_figures=True)
+    print(*(line for line in lines if line not in said), sep="\n")
+    failed = any(row["failed"] for row in shown["rows"]) and not flags.report_only
+    return int(unfinished or failed), shown
+
+
+def run(table: Table, **flags: Any) -> Summary:
+    """Run a table from Python, and return what OUT/<name>.json holds. `rows=["a"]` is `--rows a`, and so on.
+
+    `set` takes a dictionary, in which a list gives several values: `set={"width": [1, 2], "norm": "batch"}`.
+    """
+    words = []
+    for name, value in flags.items():
+        if isinstance(value, dict):
+            lists = {key: each if isinstance(each, list | range) else [each] for key, each in value.items()}
+            value = [f"{key}={','.join(map(as_text, each))}" for key, each in lists.items()]
+        if value is not None and value is not False:
+            values = value if isinstance(value, list | tuple | range) else [value]
+            words += [f"--{name.replace('_', '-')}", *(str(each) for each in values if each is not True)]
+    with same_draws(Accelerator().device):
+        return _launch(table, words)[1]
 
 
 class _Unbreakable:
@@ -199,7 +219,7 @@ def main(table: Table) -> None:
             stream.reconfigure(errors="backslashreplace")
     try:
         with redirect_stdout(_Unbreakable(sys.stdout)):  # type: ignore[type-var]
-            sys.exit(run_table(table))
+            sys.exit(_launch(table, None)[0])
     except (MemoryError, RuntimeError) as error:
         if not out_of_memory(error):
             raise

@@ -1,6 +1,7 @@
 """A tree outside a table: make one, grow it by a task, predict with it, save it and load it.
 
-Images are uint8 tensors or arrays of shape (N, 3, H, W) or (N, 1, H, W), at any size. Tasks count from 0.
+Images are paths, PIL images, or uint8 tensors or arrays of shape (N, 3, H, W) or (N, 1, H, W), at any size.
+Tasks count from 0.
 """
 
 import hashlib
@@ -12,23 +13,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from common import TREE_CIFAR100, Run, Training, derive_seed, fit
 from continual_tables.data import weights as pretrained_weights
-from continual_tables.data.sources import Split
+from continual_tables.data.folders import read_folder
+from continual_tables.data.images import as_rgb, decode, square
+from continual_tables.data.sources import Split, in_order
 from continual_tables.device.batches import Feeder, Task
 from continual_tables.device.hardware import Hardware
 from continual_tables.messages import InputError
-from continual_tables.storage import networks
+from continual_tables.storage import legacy, networks
 from continual_tables.storage.snapshots import same_draws
 from methods import GrowAnnealed
 from models import Tree, resnet18
 
 __all__ = ["grow", "load", "new", "predict", "save"]
 
-FORMAT = 1
-OPTIONS = ("shape", "batch_norm", "inner", "drop", "lda_weight")
+FORMAT = 2
+OPTIONS = ("shape", "batch_norm", "inner", "drop", "lda_weight", "names")
 TRAINING = Training(lr=0.01, batch_size=128, epochs=4, weight_decay=1e-6, optimizer="adam")
 
 
@@ -38,10 +42,15 @@ def new(weights: str = pretrained_weights.PAPER, **options: Any) -> Tree:
     return Tree(TREE_CIFAR100.shape, [], pretrained_weights.load(weights), **options).eval()
 
 
-def as_images(images: Tensor | np.ndarray) -> Tensor:
+def _as_pixels(images: Any, side: int) -> Tensor:
+    """Files and PIL images are cut to their central square, as a folder's are."""
+    if not isinstance(images, Tensor | np.ndarray):
+        pictures = [images] if isinstance(images, str | Path | Image.Image) else list(images)
+        if not pictures or not all(isinstance(each, str | Path | Image.Image) for each in pictures):
+            raise InputError("Images must be paths, PIL images, or one tensor or array. Stack tensors into one.")
+        decoded = (as_rgb(each) if isinstance(each, Image.Image) else decode(str(each), 4 * side) for each in pictures)
+        images = np.stack([square(each.image, side) for each in decoded])
     pixels = torch.from_numpy(images.copy()) if isinstance(images, np.ndarray) else images
-    if not isinstance(pixels, Tensor):
-        raise InputError(f"Images must be one tensor or array, not a {type(images).__name__}. Stack them.")
     if pixels.dtype != torch.uint8 or pixels.dim() != 4 or pixels.shape[1] not in (1, 3) or not pixels.numel():
         raise InputError(
             "Images must be uint8 of shape (N, 3, H, W) or (N, 1, H, W), "
@@ -51,29 +60,48 @@ def as_images(images: Tensor | np.ndarray) -> Tensor:
     return pixels
 
 
-def hardware_of(tree: Tree) -> Hardware:
+def _hardware_of(tree: Tree) -> Hardware:
     return Hardware(tree.lda.scatter.device, graphs=tree.lda.scatter.is_cuda)
+
+
+def _task_of(images: Any, labels: Any, side: int) -> tuple[Split, list[str]]:
+    if labels is None:
+        if not (isinstance(images, str | Path) and Path(images).is_dir()):
+            raise InputError("Give either a folder of class folders, or images and a label for each.")
+        folder = read_folder(Path(images), side, None)
+        names, (stored, found, hashes) = in_order(folder.classes), folder.splits[0]
+        order = torch.from_numpy(np.lexsort((hashes, found)))  # File names change no result.
+        targets = torch.tensor([names.index(name) for name in folder.classes])[found]
+        return Split(
+            torch.from_numpy(stored) if stored.ndim > 1 else stored, order, targets[order], folder.ranges
+        ), names
+    pixels, targets = _as_pixels(images, side), torch.as_tensor(labels).cpu()
+    classes = targets.unique().tolist()
+    if targets.shape != (len(pixels),) or len(classes) < 2 or classes != list(range(len(classes))):
+        raise InputError("Give one label for each image, using every number from 0 up, and at least two classes.")
+    return Split(pixels, torch.arange(len(pixels)), targets.long()), list(map(str, range(len(classes))))
+
+
+def _names(tree: Tree) -> list[list[str]]:
+    """Numbers stand in where a task has none."""
+    return [*tree.names, *(list(map(str, range(count))) for count in tree.classes[len(tree.names) :])]
 
 
 def grow(
     tree: Tree,
-    images: Tensor | np.ndarray,
-    labels: Tensor | np.ndarray | Sequence[int],
+    images: Any,
+    labels: Tensor | np.ndarray | Sequence[int] | None = None,
     training: Training = TRAINING,
     flip: bool = True,
     seed: int = 0,
     attach: str = "parallel",
     **rule: Any,
 ) -> int:
-    """Learn one more task, whose labels count from 0, and return its number. The last options are `GrowTree`'s."""
-    pixels, targets, number = as_images(images), torch.as_tensor(labels).cpu(), len(tree.nodes)
-    classes = targets.unique().tolist()
-    if targets.shape != (len(pixels),) or len(classes) < 2 or classes != list(range(len(classes))):
-        raise InputError("Give one label for each image, using every number from 0 up, and at least two classes.")
-    split = Split(pixels, torch.arange(len(pixels)), targets.long())
-    task = Task(split, split[:1], names=tuple(map(str, classes)), head=number, flip=flip)
+    """Learn one more task, from a folder of class folders or from images with labels from 0. Returns its number."""
+    (split, names), number, earlier = _task_of(images, labels, tree.shape[1]), len(tree.nodes), _names(tree)
+    task = Task(split, split[:1], names=tuple(names), head=number, flip=flip)
     run = Run(
-        tree, [task], replace(TREE_CIFAR100, shape=tree.shape), training, derive_seed(seed, number), hardware_of(tree)
+        tree, [task], replace(TREE_CIFAR100, shape=tree.shape), training, derive_seed(seed, number), _hardware_of(tree)
     )
     before = {name: value.clone() for name, value in tree.lda.state_dict().items()}
     backbone = {name: value.clone() for name, value in tree.backbone.state_dict().items()}
@@ -88,31 +116,35 @@ def grow(
         tree.zero_grad()
         tree.eval()
         raise
+    tree.names = [*earlier, names]
     return number
 
 
 @torch.no_grad()
-def predict(tree: Tree, images: Tensor | np.ndarray, task: int | None = None) -> tuple[Tensor, Tensor]:
-    """Each image's task and its label within that task. With no `task`, the tree picks it."""
-    pixels, count = as_images(images), len(tree.nodes)
+def predict(tree: Tree, images: Any, task: int | None = None, names: bool = False) -> tuple[Tensor, Any]:
+    """Each image's task, and its label in that task, or its class name with `names`. With no `task`, the tree picks."""
+    pixels, count = _as_pixels(images, tree.shape[1]), len(tree.nodes)
     if not count:
         raise InputError("This tree has no tasks yet. Grow it first.")
     if task is not None and task not in range(count):
         raise InputError(f"There is no task {task!r}. Give one from 0 to {count - 1}, or none.")
-    hardware = hardware_of(tree)
+    hardware = _hardware_of(tree)
     feed = Feeder(replace(TREE_CIFAR100, shape=tree.shape), hardware, layout=hardware.layout(tree))
     hardware.place(tree).eval()
     inputs = (feed.prepare(part) for part in pixels.split(64))
     if task is not None:
         labels = torch.cat([tree(x, int(task)).argmax(1) for x in inputs]).cpu()
-        return torch.full_like(labels, task), labels
-    best = torch.cat([tree.logits_without_task(x).argmax(1) for x in inputs]).cpu()
-    starts = torch.tensor([0, *tree.classes]).cumsum(0)
-    tasks = torch.searchsorted(starts, best, right=True) - 1
-    return tasks, best - starts[tasks]
+        tasks = torch.full_like(labels, task)
+    else:
+        best = torch.cat([tree.logits_without_task(x).argmax(1) for x in inputs]).cpu()
+        starts = torch.tensor([0, *tree.classes]).cumsum(0)
+        tasks = torch.searchsorted(starts, best, right=True) - 1
+        labels = best - starts[tasks]
+    known = _names(tree)
+    return tasks, [known[t][label] for t, label in zip(tasks, labels, strict=True)] if names else labels
 
 
-def checksum(tensors: dict[str, Tensor], options: str) -> str:
+def _checksum(tensors: dict[str, Tensor], options: str) -> str:
     digest = hashlib.sha256(options.encode())
     for name in sorted(tensors):
         digest.update(tensors[name].numpy().tobytes())
@@ -125,17 +157,19 @@ def save(tree: Tree, path: str | Path) -> None:
     more = {"shrinkage": tree.lda.shrinkage, "pretrained": tree.pretrained}
     options = json.dumps({name: getattr(tree, name) for name in OPTIONS} | more)
     networks.write(
-        Path(path), tensors, {"tree_format": str(FORMAT), "options": options, "sha256": checksum(tensors, options)}
+        Path(path), tensors, {"tree_format": str(FORMAT), "options": options, "sha256": _checksum(tensors, options)}
     )
 
 
 def load(path: str | Path) -> Tree:
     """The tree, on the CPU. `tree.to(device)` moves it."""
     with networks.opened(Path(path), "tree", FORMAT) as (tensors, metadata):
-        if checksum(tensors, metadata["options"]) != metadata["sha256"]:
+        if _checksum(tensors, metadata["options"]) != metadata["sha256"]:
             raise ValueError("its checksum is wrong")
-        options = json.loads(metadata["options"])
+        options = legacy.upgrade_tree(json.loads(metadata["options"]))
+        names = options.pop("names")
         stand_in = resnet18(None, batch_norm=True).state_dict() if options.pop("pretrained") else None
         tree = Tree(tuple(options.pop("shape")), [], stand_in, **options)
         tree.load_state_dict(tensors)
+        tree.names = names
     return tree.eval()

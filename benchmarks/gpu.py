@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import safetensors.torch
@@ -55,7 +56,7 @@ CHECKED = [
 TIMED = {"CNN x1": 5, "CNN x4": 5, "ResNet-18": 2}  # and how many of their 20 tasks
 
 
-def launch(rows: Sequence[Row], out: Path, *flags: str) -> float:
+def launch(rows: Sequence[Row], out: Path, **flags: Any) -> float:
     """Seconds from the start of the first run to the last record, with tests and checkpoints."""
     seconds, work = [], workers.work
 
@@ -64,18 +65,20 @@ def launch(rows: Sequence[Row], out: Path, *flags: str) -> float:
         work(*arguments)  # type: ignore[arg-type]
         seconds.append(time.perf_counter() - start)
 
-    with patch.object(workers, "work", timed), patch("figures.write"), contextlib.redirect_stdout(io.StringIO()):
-        if sweep.run_table(Table("benchmark", None, rows), ["--out", str(out), *flags]):
-            sys.exit("Error: a run has failed.")
+    no_figures, quiet = patch("figures.write", return_value=[]), contextlib.redirect_stdout(io.StringIO())
+    with patch.object(workers, "work", timed), no_figures, quiet:
+        summary = sweep.run(Table("benchmark", None, rows), out=out, **flags)
+    if any(row["failed"] for row in summary["rows"]):
+        sys.exit("Error: a run has failed.")
     return seconds[0]
 
 
 def check(folder: Path) -> list[list[str]]:
     """Each method's weights alone and without graphs, against those with graphs and then in company too."""
-    ways = {"plain": ["--no-graphs", "--runs-at-once", "1"], "graphs": ["--runs-at-once", "1"]}
-    ways["company"] = ["--runs-at-once", "8"]
-    for name, flags in ways.items():
-        launch(CHECKED, folder / name, "--seeds", "0", "--save-models", *flags)
+    ways = ("plain", "graphs", "company")
+    for way in ways:
+        at_once = 8 if way == "company" else 1
+        launch(CHECKED, folder / way, seeds=0, save_models=True, no_graphs=way == "plain", runs_at_once=at_once)
     lines = []
     for path in sorted((folder / "company/records").iterdir()):
         plain, *others = (safetensors.torch.load_file(folder / way / f"models/{path.stem}.safetensors") for way in ways)
@@ -89,9 +92,9 @@ def timings(row: Row, hardware: Hardware, folder: Path) -> list[str]:
     """Milliseconds a step."""
     benchmark, count = row.benchmark, row.benchmark.train_per_class or 0
     steps = (benchmark.tasks or 0) * row.training.epochs * common.count_steps(5 * count, row.training.batch_size)
-    launch([row], folder, "--seeds", "0", "--tasks", "1", "--epochs", "1")  # This loads the kernels.
-    plain = launch([row], folder, "--seeds", "0", "--tasks", "1", "--no-graphs") * (benchmark.tasks or 0) / steps
-    ours = [launch([row], folder, "--seeds", *seeds) / steps / len(seeds) for seeds in ("0", "12345")]
+    launch([row], folder, seeds=0, tasks=1, epochs=1)  # This loads the kernels.
+    plain = launch([row], folder, seeds=0, tasks=1, no_graphs=True) * (benchmark.tasks or 0) / steps
+    ours = [launch([row], folder, seeds=seeds) / steps / len(seeds) for seeds in ([0], range(1, 6))]
     if not importlib.util.find_spec("avalanche"):
         return [row.name, "-", *(f"{1000 * seconds:.3f}" for seconds in (plain, *ours))]
     short, data = replace(row.training, epochs=3), [sources.generated(5, count, 1)]

@@ -73,11 +73,15 @@ def table(rows=ROWS, **options):
     return Table("exp_tiny.py", "A tiny table.", rows, claims if len(rows) > 1 else [], **options)
 
 
+def run_table(of, words):
+    return sweep._launch(of, words)[0]
+
+
 def run(out, *flags, of=None):
     """Run a table in this process. Returns the exit status and the JSON."""
     of = of or table()
     seeds = [] if "--seeds" in flags else ["--seeds", "0"]
-    status = sweep.run_table(of, ["--out", str(out), "--threads", "1", *seeds, *map(str, flags)])
+    status = run_table(of, ["--out", str(out), "--threads", "1", *seeds, *map(str, flags)])
     newest = max(out.glob(f"{of.name}*.json"), key=lambda path: path.stat().st_mtime_ns)
     return status, json.loads(newest.read_text())
 

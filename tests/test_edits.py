@@ -13,12 +13,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ENVIRONMENT, ROOT, ROWS, records, results, run, shades, smooth_net, table, watch_tasks
+from helpers import ENVIRONMENT, ROOT, ROWS, records, results, run, run_table, shades, smooth_net, table, watch_tasks
 
 import common
 import exp_table1
 import same
-import sweep
 from common import Method, Published
 from continual_tables.messages import InputError
 from continual_tables.storage import keys, store
@@ -219,7 +218,7 @@ def test_runs_in_another_precision_are_named(tmp_path):
 def test_a_folder_is_listed_from_its_records_alone(tmp_path, capsys):
     [row] = run(tmp_path, "--seeds", 0, 3, "--rows", "with BN", "--epochs", 1)[1]["rows"]
     capsys.readouterr()
-    assert sweep.run_table(only(name="unrelated"), ["--list", "--out", str(tmp_path)]) == 0
+    assert run_table(only(name="unrelated"), ["--list", "--out", str(tmp_path)]) == 0
     listed, mean = capsys.readouterr().out, f"{row['average_accuracy']['mean']:.1f} ±"
     wanted = ["with BN", "model=small_net", "epochs=1", "momentum=0.8", "0, 3", mean, row["runs"][0]["finished"][:10]]
     assert all(part in listed for part in wanted) and "scenario" not in listed

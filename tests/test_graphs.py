@@ -11,12 +11,11 @@ from functools import partial
 import habits
 import pytest
 import simgraph
-from helpers import CPU, ENVIRONMENT, ROOT, SGD, same, start, table
+from helpers import CPU, ENVIRONMENT, ROOT, SGD, run_table, same, start, table
 from test_loop import EVERY_METHOD
 
 import common
 import methods
-import sweep
 from common import Measure, evaluate, fit
 from continual_tables.device import cuda, launcher
 from continual_tables.messages import InputError
@@ -94,8 +93,8 @@ def test_a_failed_capture_stops_with_the_flag_and_loses_no_checkpoint(tmp_path, 
     monkeypatch.setattr(launcher, "choose_hardware", lambda *given: replace(CPU, graphs=given[-1]))
     given = ["--out", str(tmp_path), "--seeds", "0", "--rows", "plain"]
     with pytest.raises(InputError, match=r"^[^\n]*is capturing\).*--no-graphs.$"):
-        sweep.run_table(table(), given)
-    assert sweep.run_table(table(), [*given, "--no-graphs"]) == 0 and "going on at task 2" in capsys.readouterr().out
+        run_table(table(), given)
+    assert run_table(table(), [*given, "--no-graphs"]) == 0 and "going on at task 2" in capsys.readouterr().out
 
 
 def on_the_gpu(*arguments):

@@ -26,6 +26,7 @@ from helpers import (
     logged,
     records,
     run,
+    run_table,
     same,
     small_tree,
     start,
@@ -40,7 +41,6 @@ import exp_why
 import figures
 import methods
 import models
-import sweep
 from common import Claim, Column, Measure, Row, Table, Training, backbone_row, evaluate, fit, learn, load_network
 from continual_tables.data import sources, weights
 from continual_tables.messages import InputError, as_text
@@ -141,7 +141,7 @@ def test_a_search_of_a_methods_setting_ends_with_the_command_for_its_winner(tmp_
     said = capsys.readouterr().out
     assert [c["settings"]["strength"] for c in row["candidates"]] == [1, 0, 5] and "] mlp, strength=5, seed 0:" in said
     assert all(r["settings"]["holdout"] and r["settings"]["epochs"] == 1 for r in records(tmp_path).values())
-    assert "The paper's" not in said and sweep.run_table(searched, shlex.split(said.splitlines()[-1])[3:]) == 0
+    assert "The paper's" not in said and run_table(searched, shlex.split(said.splitlines()[-1])[3:]) == 0
     tested = [r for r in records(tmp_path).values() if not r["settings"]["holdout"]]
     assert {(r["tasks"], r["settings"]["epochs"], r["identity"]["method"]) for r in tested} == {
         (2, 1, f"EWC(images=4, strength={float(row['chosen']['settings']['strength'])})")

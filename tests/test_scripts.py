@@ -11,7 +11,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ENVIRONMENT, ROOT, blocks, records
+from helpers import ENVIRONMENT, ROOT, blocks, records, run_table
 
 import figures
 import sweep
@@ -56,8 +56,7 @@ def test_no_script_is_missing_here():
 def test_smoke(name, out, tmp_path):
     table, (count, too_large, pictures) = importlib.import_module(f"exp_{name}").TABLE, SCRIPTS[name]
     assert (
-        sweep.run_table(table, ["--preset", "smoke", "--out", str(out), "--data-dir", str(tmp_path), "--threads", "1"])
-        == 0
+        run_table(table, ["--preset", "smoke", "--out", str(out), "--data-dir", str(tmp_path), "--threads", "1"]) == 0
     )
     summary = json.loads((out / f"{name}.json").read_text())
     rows, trained = summary["rows"], [row for row in summary["rows"] if row["runs"]]

@@ -81,8 +81,17 @@ def _to_8_bits(image: Image.Image, low_bytes: np.ndarray | None, ranges: Ranges)
     return Decoded(Image.fromarray(pixels), kind, *extremes)
 
 
+def as_rgb(image: Image.Image, low_bytes: np.ndarray | None = None, ranges: Ranges | None = None) -> Decoded:
+    """Upright, and with any transparency shown over white."""
+    decoded = _to_8_bits(_upright(image), low_bytes, USUAL_RANGES | (ranges or {}))
+    image = decoded.image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return decoded._replace(image=image.convert("RGB"))
+
+
 def decode(path: str, at_least: int | None = None, ranges: Ranges | None = None) -> Decoded:
-    """An upright RGB image, transparency shown over white. A JPEG may come reduced, to no less than `at_least`."""
+    """A file as RGB. A JPEG may come reduced, to no less than `at_least`."""
     try:
         content = Path(path).read_bytes()
         image: Image.Image = Image.open(io.BytesIO(content), formats=_formats())
@@ -90,12 +99,7 @@ def decode(path: str, at_least: int | None = None, ranges: Ranges | None = None)
             raise Image.DecompressionBombError
         if at_least:
             image.draft(None, (at_least, at_least))
-        low_bytes = _low_bytes(image, content)
-        decoded = _to_8_bits(_upright(image), low_bytes, USUAL_RANGES | (ranges or {}))
-        image = decoded.image
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return decoded._replace(image=image.convert("RGB"))
+        return as_rgb(image, _low_bytes(image, content), ranges)
     except Image.DecompressionBombError:
         raise InputError(f"{path} has more than {MAX_PIXELS:,} pixels. Shrink it or remove it.") from None
     except MemoryError:

@@ -143,11 +143,16 @@ def _doubt_of_own_code(identity: Any) -> str:
     return ""
 
 
-# ---- Saved networks ----
+# ---- Saved networks and trees ----
 
 
 def upgrade_network(about: dict[str, Any]) -> None:
     about["benchmark"].setdefault("interpolation", _ADDED_SINCE["interpolation"])
+
+
+def upgrade_tree(options: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has no class names."""
+    return {"names": []} | options
 
 
 def as_when_saved(tasks: list[Any], sets: list[Any], saved: list[list[str]]) -> list[Any] | None:

@@ -106,12 +106,15 @@ def side_effects(walk: Walk) -> list[object]:
     found = []
     for module in list(sys.modules.values()):
         scope = getattr(module, "__dict__", {})
-        file = scope.get("__file__")
-        if not isinstance(file, str) or not file.endswith(".py") or is_library_file(file) or is_shared_file(file):
-            continue
-        linecache.checkcache(file)
-        with suppress(SyntaxError):
-            tree = ast.parse("".join(linecache.getlines(file)))
+        file, cells = scope.get("__file__"), scope.get("In") if scope.get("__name__") == "__main__" else None
+        if isinstance(file, str) and file.endswith(".py") and not (is_library_file(file) or is_shared_file(file)):
+            linecache.checkcache(file)
+            cells = ["".join(linecache.getlines(file))]
+        for text in dict.fromkeys(cells if isinstance(cells, list) else []):  # A notebook has its cells in `In`.
+            try:
+                tree = ast.parse(text)
+            except SyntaxError:
+                continue
             functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
             for nodes in _effects(tree, scope, [], functions):
                 names = sorted({chain[0] for chain in chains_in(nodes)} & scope.keys() - {"__name__"})

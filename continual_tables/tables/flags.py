@@ -53,7 +53,13 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
     add, whole, real = parser.add_argument, number(int), number(float)
     add("--preset", choices=("paper", "quick", "smoke"), default="paper", help="the protocol, minutes, or seconds")
     add("--rows", nargs="+", metavar="NAME", help="names or globs; case and spaces do not matter")
-    add("--seeds", nargs="+", type=number(int, zero=True), metavar="N", help="default: 0 to 4, or 0 off the protocol")
+    add(
+        "--seeds",
+        nargs="+",
+        type=number(int, zero=True),
+        metavar="N",
+        help="default: 0 to 4; only 0 under --preset quick or smoke, and in a --search",
+    )
     add("--dataset", nargs="+", type=dataset, metavar="NAME", help=f"{', '.join(sources.NAMES)}, or class folders")
     add("--data-dir", type=lambda text: Path(text).expanduser(), default="data", metavar="DIR", help="default: data")
     add("--out", type=lambda text: Path(text).expanduser(), default="runs", metavar="DIR", help="default: runs")

@@ -42,6 +42,7 @@ class Entry:
     shared: bool  # its runs are data-parallel
     command: list[str]  # in a search, the flags that run it on the test split
     skipped: str = ""
+    trial: bool = False  # a smoke run, or on generated images in place of its own: it says nothing of any claim
     records: dict[str, list[store.Record]] = field(default_factory=dict)
     digest: str | None = None  # of its data and weights, once they are read
     earlier: list[str] = field(default_factory=list)  # what the folder holds in place of its runs
@@ -146,12 +147,15 @@ def entries(table: Table, flags: argparse.Namespace) -> list[Entry]:
                 k: identify(v, table.measures if k == "runs" else ()) for k, v in variants(table, row).items()
             }
             identities["runs"].names.append(own.name)
-            other_data = row.benchmark.datasets != own.benchmark.datasets and "generated" not in row.benchmark.datasets
-            mine = not own.published or other_data or bool(pinned and departures)
+            other_data = row.benchmark.datasets != own.benchmark.datasets
+            trial = flags.preset == "smoke" or (other_data and "generated" in row.benchmark.datasets)
+            mine = not own.published or other_data or trial or bool(pinned and departures)
             command = [*without(flags.words, ["--search", "--set", "--rows", "--seeds"]), "--rows", own.name]
             if given | point:
                 command += ["--set", *as_words(given | point)]
-            found.append(Entry(own, row, tasks, departures, identities, point, mine, flags.data_parallel, command))
+            found.append(
+                Entry(own, row, tasks, departures, identities, point, mine, flags.data_parallel, command, trial=trial)
+            )
     return found
 
 

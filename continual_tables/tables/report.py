@@ -3,7 +3,9 @@
 import argparse
 import json
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,11 @@ def row_notes(row: dict[str, Any]) -> list[str]:
     varied = tuple(f"{name.rpartition('.')[2].replace('_', ' ')} " for name in row.get("set", {}))
     # The name of a user's own row says what --set varies, and the title says which data it has.
     left_out = ("data ", *varied) if row.get("own") else ()
-    shown = [departure for departure in row["departures"] if not departure.replace("_", " ").startswith(left_out)]
+    shown = [
+        departure
+        for departure in row["departures"]
+        if "generated in" in departure or not departure.replace("_", " ").startswith(left_out)
+    ]
     return [f"{start}: {'; '.join(shown)}.", *row["notes"]] if shown else row["notes"]
 
 
@@ -102,9 +108,37 @@ def sheet(summary: Summary) -> Sheet:
         lines.append(f"The runs differ in their {name.replace('torch', 'version of PyTorch')}: {'; '.join(values)}.")
     if summary.get("shared_seeds"):
         lines.append(_seeds_line(summary["shared_seeds"]))
-    lines += [claim_line(claim, claim["metric"] not in plain) for claim in summary["claims"]]
+    if not summary["trial"]:
+        decided = [
+            claim for claim in summary["claims"] if claim["verdict"].startswith(("holds", "fails")) or claim["failed"]
+        ]
+        lines += [claim_line(claim, claim["metric"] not in plain) for claim in decided]
+        for verdict in ("undecided", "not measured", "not run"):
+            texts = [c["text"] for c in summary["claims"] if c["verdict"].startswith(verdict) and c not in decided]
+            if texts:
+                lines.append(f"{verdict.capitalize()}: {'; '.join(texts)}.")
     by_line = [list(line) for line in zip(*cells, *last.values(), marks, strict=True)]
     return Sheet([*headers, *last, "Notes"], by_line, lines, frozenset(bold))
+
+
+def crossed(summary: Summary) -> Sheet | None:
+    """Average accuracy as a grid, where the rows' names are "A, B" and at least two of each recur."""
+    pairs = {
+        (line, column): row for row in summary["rows"] for line, _, column in [row["name"].rpartition(", ")] if line
+    }
+    counts = Counter(name for pair in pairs for name in enumerate(pair))
+    lines = [line for (side, line), count in counts.items() if side == 0 and count > 1]
+    columns = list(dict.fromkeys(column for line, column in pairs if line in lines))
+    if len(lines) < 2 or sum(counts[1, column] > 1 for column in columns) < 2:
+        return None
+    values = {pair: show(row["average_accuracy"]) for pair, row in pairs.items()}
+    cells = [[line, *(values.get((line, column)) or "-" for column in columns), ""] for line in lines]
+    return Sheet(["Average accuracy", *columns, ""], cells, [])
+
+
+def as_markdown(summary: Summary, shown: Sheet) -> str:
+    grid = crossed(summary) if "metrics" in summary else None
+    return "\n\n".join(markdown(each) for each in (shown, grid) if each)
 
 
 def search_sheet(summary: Summary) -> Sheet:
@@ -157,7 +191,15 @@ def listing(groups: Sequence[list[store.Record]]) -> str:
             for m in ("average_accuracy", "forgetting")
         ]
         date = max(run["finished"] for run in group)[:10]
-        what = textwrap.fill(printable(", ".join(_unusual(record))), 60)
+        what, its = ", ".join(_unusual(record)), record["identity"]
+        newest = next(other[-1]["identity"] for other in groups if other[-1]["row"] == record["row"])
+        if (
+            newest["recipe"] != its["recipe"]
+            and its["code"]
+            and (changed := keys.differing(its["code"], newest["code"]))
+        ):
+            what += f"; differs from this row's newest runs in {changed}"
+        what = textwrap.fill(printable(what), 60)
         cells.append([printable(record["row"]), what, ", ".join(seeds), *results, date, record["key"]])
     headers = ["Row", "Settings off the default", "Seeds", "Average accuracy", "Forgetting", "Date", "Key"]
     return tabulate(sorted(cells), headers, disable_numparse=True) if cells else "There are no runs here. Check --out."
@@ -177,23 +219,31 @@ def _file_name(summary: Summary, out: Path, purpose: str) -> str:
     return f"{summary['name']}-{purpose}"
 
 
-def write(table: Table, planned: Sequence[Entry], flags: argparse.Namespace, with_figures: bool) -> tuple[str, bool]:
-    """Write every output. Returns the text for the terminal, and whether a run has failed."""
+def write(
+    table: Table, planned: Sequence[Entry], flags: argparse.Namespace, with_figures: bool
+) -> tuple[list[str], Summary]:
+    """Write every output, in place of the last report's. Returns the lines for the terminal, and the summary."""
     out, search = flags.out, flags.search
     purpose = "smoke" if flags.preset == "smoke" else "report" if flags.report_only else "training"
     summary = summarise_search(table, planned) if search else summarise(table, planned)
     summary |= {"smoke": purpose == "smoke", "records": [r["id"] for entry in planned for r in entry.every_record]}
     name = _file_name(summary, out, purpose)
     shown = search_sheet(summary) if search else sheet(summary)
-    page = f"# {escape_markdown(summary['title'])}\n\n{markdown(shown)}"
-    texts = {"json": json.dumps(summary), "md": page, "tex": latex(shown)}
+    ours = summary | {"rows": [row | {"own": True} for row in summary["rows"]]}  # without the published numbers
+    for_a_paper = [shown] if search else [sheet(ours), crossed(summary)]
+    page = f"# {escape_markdown(summary['title'])}\n\n{as_markdown(summary, shown)}"
+    texts = {"md": page, "tex": latex([each for each in for_a_paper if each])}
     with_notes = [[*c[:-1], " ".join(row_notes(row))] for c, row in zip(shown.cells, summary["rows"], strict=True)]
     texts["csv"] = (as_csv(shown.headers, with_notes) if search else as_csv(*number_sheet(summary))).removesuffix("\n")
     if store.writable(out):
-        for suffix, text in texts.items():
-            store.write(out / f"{name}.{suffix}", f"{text}\n".encode(errors="replace"), durable=False)
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            for earlier in json.loads((out / f"{name}.json").read_bytes())["figures"]:
+                (out / Path(earlier).name).unlink(missing_ok=True)
         makers = [*table.figures, figures.against_settings, figures.curves]
-        drawn = figures.write(makers, summary | {"name": name}, out) if with_figures and not search else []
+        summary["figures"] = figures.write(makers, summary | {"name": name}, out) if with_figures and not search else []
+        drawn = [file for file in summary["figures"] if file.endswith(".png")]
+        for suffix, text in (texts | {"json": json.dumps(summary)}).items():
+            store.write(out / f"{name}.{suffix}", f"{text}\n".encode(errors="replace"), durable=False)
         wrote = f"Wrote {', '.join([f'{out / name}.json, .md, .csv and .tex', *drawn])}."
         if name != summary["name"]:
             wrote += f" {out / summary['name']}.* show other runs, and stay as they are."
@@ -202,5 +252,4 @@ def write(table: Table, planned: Sequence[Entry], flags: argparse.Namespace, wit
     lines = [*shown.lines, wrote]
     if winners := [row["chosen"]["command"] for row in summary["rows"] if row.get("chosen")]:
         lines += ["", "To run each winner on the test split:", *winners]
-    text = "\n".join(["", tabulated(shown, "simple", printable), "", *map(printable, lines)])
-    return text, any(row["failed"] for row in summary["rows"])
+    return ["", tabulated(shown, "simple", printable), "", *map(printable, lines)], summary

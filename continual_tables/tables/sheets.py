@@ -38,26 +38,51 @@ def escape_latex(text: str) -> str:
     return "".join(LATEX.get(c, c) for c in printable(text))
 
 
+def _is_number(cell: str) -> bool:
+    return bool(re.match(r"-?\d[\d.e+-]*( [±(]|$)|-( \(|$)", cell))
+
+
 def tabulated(table: Sheet, form: str, escape: Callable[[str], str]) -> str:
-    keep = len(table.headers) - (not any(row[-1] for row in table.cells))  # the last column holds the notes' marks
+    keep = len(table.headers) - (not any(row[-1] for row in table.cells))  # The last column holds the notes' marks.
     cells = [[escape(cell) for cell in row[:keep]] for row in table.cells]
-    return tabulate(cells, [escape(header) for header in table.headers[:keep]], form, disable_numparse=True)
+    numbers = [n > 0 and form == "pipe" and all(_is_number(row[n]) for row in table.cells) for n in range(keep)]
+    sides = ["right" if right else "left" for right in numbers]
+    return tabulate(cells, list(map(escape, table.headers[:keep])), form, disable_numparse=True, colalign=sides)
 
 
 def markdown(table: Sheet) -> str:
-    lines = [f"- {escape_markdown(line)}" for line in table.lines]
-    return "\n".join([tabulated(table, "github", escape_markdown), "", *lines])
+    lines = "\n".join(f"- {escape_markdown(line)}" for line in table.lines)
+    return f"{tabulated(table, 'pipe', escape_markdown)}\n\n{lines}".strip()
 
 
-def latex(table: Sheet) -> str:
-    cells = [[escape_latex(cell) for cell in row] for row in table.cells]
-    for line, column in table.bold:
-        cells[line][column] = re.sub(r"^\S+", lambda mean: rf"\textbf{{{mean[0]}}}", cells[line][column])
-    body = tabulated(Sheet([escape_latex(header) for header in table.headers], cells, []), "latex_raw", str)
-    for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
-        body = body.replace(r"\hline", rule, 1)
-    lines = [rf"\par {{\footnotesize {escape_latex(line)}}}" for line in table.lines]
-    return "\n".join([r"% Needs \usepackage{booktabs}.", body, *lines])
+def _latex_column(table: Sheet, column: int) -> list[str]:
+    """Numbers are set flush right, and padded so that their means and their ± stand below one another."""
+    texts = [row[column] for row in table.cells]
+    if column == 0 or not all(map(_is_number, texts)):
+        return ["l", *map(escape_latex, [table.headers[column], *texts])]
+    widest, cells = max((text.partition(" ± ")[2] for text in texts), key=len), []
+    for line, text in enumerate(texts):
+        mean, _, spread = text.partition(" ± ")
+        cell = mean.replace("-", "$-$") if mean != "-" else "--"
+        if (line, column) in table.bold:
+            cell = rf"\textbf{{{cell}}}"
+        if spread:
+            cell += r" $\pm$ " + r"\phantom{0}" * (len(widest) - len(spread)) + spread
+        elif widest:
+            cell += rf"\phantom{{ $\pm$ {widest}}}"
+        cells.append(cell)
+    return ["r", escape_latex(table.headers[column]), *cells]
+
+
+def latex(tables: Sequence[Sheet]) -> str:
+    """The tables alone, with no notes."""
+    parts = [r"% \usepackage{booktabs}"]
+    for table in tables:
+        sides, *rows = zip(*(_latex_column(table, n) for n in range(len(table.headers) - 1)), strict=True)
+        header, *body = (" & ".join(row) + r" \\" for row in rows)
+        parts += [rf"\begin{{tabular}}{{{''.join(sides)}}}", r"\toprule", header, r"\midrule", *body]
+        parts += [r"\bottomrule", r"\end{tabular}", ""]
+    return "\n".join(parts).strip()
 
 
 def as_csv(headers: list[str], cells: Sequence[Sequence[Any]]) -> str:

@@ -221,6 +221,7 @@ def summarise(table: Table, planned: Sequence[Entry]) -> Summary:
         "columns": named,
         "rows": list(rows.values()),
         "shared_seeds": _shared_seeds(list(rows.values())),
+        "trial": any(entry.trial for entry in planned),
         "differing": _differing(planned),
         "claims": [summarise_claim(c, rows, entries, c.metric not in plain) for c in _claims(table, planned)],
     }

@@ -155,6 +155,7 @@ def _keep(job: Job, out: Path, run: Run) -> None:
         elif folder not in job.keeps:
             continue
         if folder == "trees":
+            run.net.names = [list(task.names) for task in run.tasks]
             trees.save(run.net, path)
         else:
             networks.save(path, job.row, run, head_sizes(make_tasks(run.benchmark, job.sets, job.seed)))

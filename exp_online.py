@@ -1,0 +1,186 @@
+"""Does the architecture still matter? Online class-incremental Split CIFAR-100 under today's methods.
+
+accelerate launch exp_online.py --seeds 0 1 2
+accelerate launch exp_online.py --preset quick    # minutes on a laptop
+
+There are 20 tasks, one pass and no task label. A step has 10 new images and 10 of a memory of 10,000.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock
+
+import sweep
+from common import SPLIT_CIFAR100, Batch, Method, Row, Table, Training, backbone_row
+from methods import Buffer, Replay, features_of, join
+from models import LDA, Model, Net, Shape, cnn, cnn_plus
+
+
+def slim_resnet(shape: Shape, heads: Sequence[int], width: int = 20, gap: bool = True) -> Net:
+    """The field's ResNet-18 of 20, 40, 80 and 160 channels, with PyTorch's initialisation."""
+    body = nn.Sequential(nn.Conv2d(shape[0], width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU())
+    body.extend([BasicBlock(width, width), BasicBlock(width, width)])
+    for inputs in (width, 2 * width, 4 * width):
+        shortcut = nn.Sequential(nn.Conv2d(inputs, 2 * inputs, 1, 2, bias=False), nn.BatchNorm2d(2 * inputs))
+        body.extend([BasicBlock(inputs, 2 * inputs, 2, shortcut), BasicBlock(2 * inputs, 2 * inputs)])
+    body.extend([nn.AdaptiveAvgPool2d(1) if gap else nn.Identity(), nn.Flatten()])
+    return Net(body, shape, heads)
+
+
+@dataclass
+class Reservoir(Method):
+    """Replay from a uniform sample of the stream so far. The loss is the mean over new and stored images."""
+
+    capacity: int = 10_000
+
+    def __post_init__(self) -> None:
+        self.memory = Buffer(self.run, capacity=self.capacity)
+
+    def loss(self, batch: Batch) -> Tensor:
+        if self.memory:
+            old, _ = self.memory.sample(len(batch.y))
+            batch = join(batch, old)
+        return super().loss(batch)
+
+    def after_step(self, batch: Batch) -> None:
+        self.memory.add(batch)
+
+
+class ERACE(Reservoir):
+    """ER-ACE (Caccia et al., 2022). New images compete with their batch's classes only, and stored ones with all."""
+
+    def loss(self, batch: Batch) -> Tensor:
+        logits = self.logits(batch.x, batch.head)
+        present = (batch.y[:, None] == torch.arange(logits.shape[1], device=logits.device)).any(0)
+        loss = F.cross_entropy(logits.masked_fill(~present, -torch.inf), batch.y)
+        if self.memory:
+            old, _ = self.memory.sample(len(batch.y))
+            loss = loss + F.cross_entropy(self.logits(old.x, old.head), old.y)
+        return loss
+
+
+@dataclass
+class DERPlusPlus(Method):
+    """DER++ (Buzzega et al., 2020). One batch of stored images keeps its old logits, and another its labels."""
+
+    capacity: int = 10_000
+    alpha: float = 0.1
+    beta: float = 0.5
+
+    def __post_init__(self) -> None:
+        self.memory = Buffer(self.run, capacity=self.capacity)
+
+    def loss(self, batch: Batch) -> Tensor:
+        net = self.run.net  # Its logits are those of all classes, seen or not.
+        logits = net(batch.x, batch.head)
+        loss = F.cross_entropy(logits, batch.y)
+        if self.memory:
+            old, fields = self.memory.sample(len(batch.y))
+            loss = loss + self.alpha * F.mse_loss(net(old.x, old.head), fields["logits"])
+            old, _ = self.memory.sample(len(batch.y))
+            loss = loss + self.beta * F.cross_entropy(net(old.x, old.head), old.y)
+        self.memory.add(batch, logits=logits.float())
+        return loss
+
+
+def herding_ranks(features: Tensor) -> Tensor:
+    """The turn at which each unit vector is picked. Each pick brings the mean of those picked nearest to all's."""
+    products = (features @ features.T).cpu().double()
+    ranks, mean = torch.empty(len(features), dtype=torch.long), products.mean(1)
+    scores = torch.zeros_like(mean)
+    for turn in range(len(features)):
+        scores = scores + mean
+        picked = scores.argmax()
+        scores = scores - products[picked]
+        ranks[picked], scores[picked] = turn, -torch.inf
+    return ranks
+
+
+@dataclass
+class ICaRL(Replay):
+    """iCaRL (Rebuffi et al., 2017): sigmoid outputs with distillation, exemplars by herding, and the nearest mean."""
+
+    budget: int = 10_000
+
+    def __post_init__(self) -> None:
+        self.memory = Buffer(self.run, self.state)  # `Replay` joins its images to each batch.
+        self.teacher: Any = None
+
+    def loss(self, batch: Batch) -> Tensor:
+        logits, old = super().logits(batch.x, batch.head), self.run.task.offset
+        targets = (batch.y[:, None] == torch.arange(logits.shape[1], device=logits.device)).float()
+        if old:
+            targets[:, :old] = self.teacher(batch.x, batch.head)[:, :old].sigmoid()
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / len(batch.y)
+
+    def end(self) -> None:
+        task = self.run.task
+        features, labels = features_of(self, task.train)
+        ranks, classes = torch.empty_like(labels), task.offset + task.classes
+        for label in range(task.offset, classes):
+            ranks[labels == label] = herding_ranks(F.normalize(features[labels == label])).to(ranks.device)
+        self.memory.add(task.train, rank=ranks)
+        self.memory.keep(self.memory["rank"] < self.budget // classes)
+        features, labels = features_of(self, self.memory)
+        self.means = F.normalize(torch.stack([F.normalize(features[labels == c]).mean(0) for c in range(classes)]))
+        self.teacher = copy.deepcopy(self.run.net).requires_grad_(False)
+
+    def logits(self, x: Tensor, head: int | Tensor) -> Tensor:
+        return -torch.cdist(F.normalize(self.features(x).float()), self.means)
+
+
+@dataclass
+class FitHead(Method):
+    """A linear discriminant on a frozen network's features. With a `shrinkage` of 1 it is the nearest class mean."""
+
+    shrinkage: float = 0.3
+
+    def __post_init__(self) -> None:
+        self.run.net.requires_grad_(False)
+        self.head = LDA(self.run.net.features, self.shrinkage)
+
+    def end(self) -> None:
+        task = self.run.task
+        features, labels = features_of(self, task.train)
+        self.head.grow(task.classes)
+        self.head.fit([(features, labels - task.offset)], task.classes)
+
+    def logits(self, x: Tensor, head: int | Tensor) -> Tensor:
+        return self.head(self.features(x))
+
+
+ONLINE = replace(SPLIT_CIFAR100, scenario="class", mean=(0.5071, 0.4865, 0.4409), std=(0.2673, 0.2564, 0.2762))
+sgd = partial(Training, batch_size=10, epochs=1)
+online = partial(Row, benchmark=ONLINE)
+
+NETWORKS: dict[str, Model] = {
+    "slim ResNet": slim_resnet,
+    "slim ResNet w/o GAP": partial(slim_resnet, gap=False),
+    "CNN x1 + BN + MaxPool": partial(cnn, width=1, bn=True, pool="max"),
+    "CNN+": cnn_plus,
+}
+METHODS = {"fine-tuning": Method, "replay": Reservoir, "ER-ACE": ERACE, "DER++": DERPlusPlus, "iCaRL": ICaRL}
+ROWS = [
+    online(f"{network}, {name}", model, sgd(0.1), method=method)
+    for network, model in NETWORKS.items()
+    for name, method in METHODS.items()
+    if name in ("replay", "ER-ACE") or network in ("slim ResNet", "CNN+")
+]
+OVERLAP = "No memory, and 10 tasks. Its pretraining on ImageNet-21K overlaps CIFAR's classes."
+VIT, TEN_TASKS = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k", replace(ONLINE, classes_per_task=10)
+frozen = partial(backbone_row, backbone=VIT, training=sgd(0.1), frozen=True, benchmark=TEN_TASKS, note=OVERLAP)
+ROWS += [
+    frozen("frozen ViT-S with the nearest mean", method=partial(FitHead, shrinkage=1.0)),
+    frozen("frozen ViT-S with a discriminant", method=FitHead),
+]
+TABLE = Table(__file__, __doc__, ROWS, grid={"lr": (0.1, 0.03, 0.01)})
+
+if __name__ == "__main__":
+    sweep.main(TABLE)
