@@ -426,7 +426,8 @@ def _own_parameters(method: Method) -> list[Any]:
     That leaves out a layer in evaluation mode, as a copy of the network is when `begin` or `end` makes it; a copy of
     one of the network's parameters; and whatever an optimizer of the method's own steps.
     """
-    run, held, found = method.run, held_by(method), []
+    run, held = method.run, held_by(method)
+    found: list[Tensor] = []
     taken = set(run.net.parameters())
 
     def is_copy(tensor: Tensor) -> bool:

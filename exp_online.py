@@ -137,6 +137,43 @@ class ICaRL(Replay):
 
 
 @dataclass
+class Averaged(Reservoir):
+    """Replay that is tested by a running average of its weights, helped by a discriminant fitted to the memory."""
+
+    rate: float = 0.003
+    shrinkage: float = 0.7
+    lda_weight: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.average = copy.deepcopy(self.run.net).eval().requires_grad_(False)
+
+    def after_step(self, batch: Batch) -> None:
+        super().after_step(batch)
+        for average, now in zip(self.average.state_dict().values(), self.run.net.state_dict().values(), strict=True):
+            if average.is_floating_point():
+                average.lerp_(now, self.rate)
+
+    def features(self, x: Tensor, head: int = 0) -> Tensor:
+        return self.average.body(x)
+
+    def end(self) -> None:
+        features, labels = features_of(self, self.memory)
+        classes = self.run.task.offset + self.run.task.classes
+        self.head = LDA(features.shape[1], self.shrinkage).to(features.device)
+        self.head.grow(classes)
+        self.head.fit([(features, labels)], classes)
+        self.absent = labels.bincount(minlength=classes) == 0
+
+    def logits(self, x: Tensor, head: int | Tensor) -> Tensor:
+        if self.run.net.training:
+            return super().logits(x, head)
+        features = self.features(x)
+        logits = self.average.heads[0](features)[:, : len(self.absent)] + self.lda_weight * self.head(features)
+        return logits.masked_fill(self.absent, -torch.inf)
+
+
+@dataclass
 class FitHead(Method):
     """A linear discriminant on a frozen network's features. With a `shrinkage` of 1 it is the nearest class mean."""
 
@@ -173,6 +210,10 @@ ROWS = [
     for name, method in METHODS.items()
     if name in ("replay", "ER-ACE") or network in ("slim ResNet", "CNN+")
 ]
+wide_plus = partial(cnn_plus, channels=(128, 128, 512), dropout=0.2, gain=14.0)
+CHOSEN = "Ours. Its network, method and rate were chosen on held-out training images."
+ROWS += [online("wide CNN+ with averaged replay", wide_plus, sgd(0.1), method=Averaged, note=CHOSEN)]
+
 OVERLAP = "No memory, and 10 tasks. Its pretraining on ImageNet-21K overlaps CIFAR's classes."
 VIT, TEN_TASKS = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k", replace(ONLINE, classes_per_task=10)
 frozen = partial(backbone_row, backbone=VIT, training=sgd(0.1), frozen=True, benchmark=TEN_TASKS, note=OVERLAP)
@@ -180,7 +221,7 @@ ROWS += [
     frozen("frozen ViT-S with the nearest mean", method=partial(FitHead, shrinkage=1.0)),
     frozen("frozen ViT-S with a discriminant", method=FitHead),
 ]
-TABLE = Table(__file__, __doc__, ROWS, grid={"lr": (0.1, 0.03, 0.01)})
+TABLE = Table(__file__, __doc__, ROWS, grid={"lr": (0.1, 0.03, 0.01, 0.003)})
 
 if __name__ == "__main__":
     sweep.main(TABLE)

@@ -639,7 +639,7 @@ class LDA(nn.Module):
             counts += members.sum(0)
             sums += members.T @ x
             moment += x.T @ x
-        means = sums / counts[:, None]
+        means = sums / counts.clamp_min(1)[:, None]
         self.means[-classes:] = means.to(self.means)
         self.scatter += (moment - means.T @ sums).to(self.scatter)
         self.images += int(counts.sum())

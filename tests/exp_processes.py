@@ -5,6 +5,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 from helpers import ROWS, watch_tasks
 
@@ -28,6 +29,6 @@ def note_and_maybe_hold(run):
 TABLE = Table(__file__, __doc__, [replace(row, benchmark=replace(row.benchmark, flip=True)) for row in ROWS])
 
 if __name__ == "__main__":
-    workers.fit = watch_tasks(note_and_maybe_hold)
-    recording.SAVING_SHARE = math.inf
-    sweep.main(TABLE)
+    always_saving = patch.object(recording, "SAVING_SHARE", math.inf)
+    with patch.object(workers, "fit", watch_tasks(note_and_maybe_hold)), always_saving:
+        sweep.main(TABLE)

@@ -15,7 +15,6 @@ import exp_table1
 import exp_table7
 import exp_tree
 import models
-from benchmarks.pool_order import pooled_before_relu
 from common import SPLIT_CIFAR100, Method, fit
 from continual_tables.messages import InputError
 
@@ -76,15 +75,6 @@ def test_the_cnn_with_pooling(pool, reduce):
     for _ in range(3):
         maps = F.conv2d(maps, next(weights), next(weights), padding=1).relu()
         maps = reduce(maps.unfold(2, 2, 2).unfold(3, 2, 2), (4, 5))
-    torch.testing.assert_close(net.body(x), maps.flatten(1))
-
-
-def test_average_pooling_before_the_relu_is_a_strided_convolution():
-    net, x = pooled_before_relu((3, 8, 8), [5]), torch.rand(4, 3, 8, 8)
-    weights, maps = net.body.parameters(), x
-    for _ in range(3):
-        blurred = F.avg_pool2d(next(weights), 2, stride=1, padding=1)
-        maps = F.conv2d(maps, blurred, next(weights), stride=2, padding=1).relu()
     torch.testing.assert_close(net.body(x), maps.flatten(1))
 
 

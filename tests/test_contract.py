@@ -92,7 +92,34 @@ class Both(methods.Replay, methods.LwF):
     pass
 
 
-SI, DER = (example("methods.md", number)[name] for number, name in enumerate(["SI", "DER"]))
+@dataclass
+class DER(Method):
+    """As the manual of commit 3fcb2d4 had it, with a buffer that grows and is cut at each step."""
+
+    size: int = 500
+    alpha: float = 0.1
+    beta: float = 0.5
+
+    def __post_init__(self):
+        self.memory = methods.Buffer(self.run)
+
+    def loss(self, batch):
+        net = self.run.net
+        logits = net(batch.x, batch.head)
+        self.latest, loss = logits.detach(), F.cross_entropy(logits, batch.y)
+        if len(self.memory):
+            old, fields = self.memory.sample(len(batch.y))
+            loss = loss + self.alpha * F.mse_loss(net(old.x, old.head), fields["logits"])
+            old, _ = self.memory.sample(len(batch.y))
+            loss = loss + self.beta * F.cross_entropy(net(old.x, old.head), old.y)
+        return loss
+
+    def after_step(self, batch):
+        self.memory.add(batch, logits=self.latest, ticket=torch.rand(len(batch.y)))
+        self.memory.keep(self.memory["ticket"].argsort()[: self.size])  # the lowest tickets are a reservoir sample
+
+
+SI = example("methods.md", 0)["SI"]
 OWN = {
     kind.__name__: {"method": kind}
     for kind in (Attribute, Freezing, Adding, Temperature, Counting, OneSchedule, Mixup, SI)

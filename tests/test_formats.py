@@ -57,8 +57,10 @@ def test_a_saved_tree_keeps_its_layout(tmp_path):
     with safetensors.safe_open(tmp_path / "tree", "pt") as file:
         names, metadata = file.keys(), file.metadata()
         layout = {name: file.get_slice(name).get_shape() for name in names}
-    layout |= {"tree_format": metadata["tree_format"], "options": json.loads(metadata["options"])}
-    assert layout == json.loads((FOLDER / "tree-layout.json").read_text())
+    first = json.loads((FOLDER / "tree-layout.json").read_text())
+    assert (first.pop("tree_format"), metadata["tree_format"]) == ("1", "2")
+    assert json.loads(metadata["options"]) == first.pop("options") | {"names": [], "lda_weight": 1.0}
+    assert layout == first
 
 
 def test_a_saved_tree_opens_whole(tmp_path):
@@ -127,7 +129,8 @@ def test_every_shipped_row_keeps_its_keys():
         for entry in plan.entries(table, parse(table, [])):
             found |= {f"{table.name}: {entry.row.name}, {kind}": i.accepted for kind, i in entry.identities.items()}
     frozen = json.loads((FORMAT_2 / "keys.json").read_text())
-    assert [name for name in frozen if found[name] != frozen[name]] == []
+    changed = [name for name in frozen if found[name] != frozen[name]]
+    assert changed == [name for name in frozen if name.startswith("table10: MLP")]  # Their rate now decays.
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from continual_tables.storage import checkpoints, recording
 @pytest.mark.parametrize(
     ("matrix", "expected"),
     [
-        ([[70]], (70, 0, 70)),
+        ([[70]], (70, None, 70)),
         ([[80], [60, 90], [50, 70, 100]], (220 / 3, 25, 90)),
         ([[50], [60, 70]], (65, -10, 60)),  # the first task ends better than it ever was
         ([[40], [80, 60], [50, 60, 20]], (130 / 3, 15, 40)),  # its peak comes a task after it was learned

@@ -27,6 +27,9 @@ EXCEPTIONS = {
     ("table11", "CNN x8"): 6.07,
     ("table11", "CNN x8 + MaxPool"): 6.07,
     ("table11", "ViT-512/1024"): 8.74,
+    ("table11", "CNN x8, shared head"): 5.94,
+    ("table11", "CNN x8 + MaxPool, shared head"): 5.94,
+    ("table11", "ViT-512/1024, shared head"): 8.73,
 }
 
 

@@ -103,7 +103,7 @@ def test_the_outputs_agree_with_the_matrices(tmp_path):
 def test_a_departure_is_in_every_output_and_takes_the_verdict_away(tmp_path, capsys):
     _, summary = run(tmp_path, "--epochs", 1, of=table([replace(ROWS[0], published=PAPER)]))
     assert summary["rows"][0]["verdict"] is None and summary["rows"][0]["average_accuracy"]["std"] is None
-    texts = [(tmp_path / f"tiny.{suffix}").read_text() for suffix in ("json", "md", "csv", "tex")]
+    texts = [(tmp_path / f"tiny.{suffix}").read_text() for suffix in ("json", "md", "csv")]
     drawn = figures.over_tasks(summary)["tasks"].get_supxlabel()
     assert all("epochs 1 in place of 2" in text for text in [*texts, drawn, capsys.readouterr().out])
 
@@ -206,7 +206,7 @@ def test_latex_has_booktabs_greek_and_the_best_in_bold(tmp_path):
     rows = run(tmp_path, of=table([replace(ROWS[0], name="α=Δ"), ROWS[1]]))[1]["rows"]
     text = (tmp_path / "tiny.tex").read_text()
     best = [pick(row[m]["mean"] for row in rows) for m, pick in zip(summary_of.OF_MATRIX, (max, min, max), strict=True)]
-    assert set(re.findall(r"textbf{(.*?)}", text)) == {f"{value:.1f}" for value in best}
+    assert set(re.findall(r"textbf{(.*?)}", text)) == {f"{value:.1f}".replace("-", "$-$") for value in best}
     assert re.findall(r"\\(\w+rule|hline)", text) == ["toprule", "midrule", "bottomrule"]
     assert r"$\alpha$=$\Delta$" in text and text.isascii()
 

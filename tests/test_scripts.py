@@ -32,13 +32,14 @@ SCRIPTS = {
     "table8": (9, 0, ["fig1a"]),
     "table9": (2, 0, ["tasks"]),
     "table10": (28, 0, ["bars"]),
-    "table11": (15, 0, ["tasks"]),
+    "table11": (22, 0, ["tasks"]),
     "bn_stats": (2, 0, ["fig3", "fig4"]),
     "tree": (32, 0, ["fig3", "fig2-tree-cifar-100"]),
     "multidataset": (9, 0, ["tasks"]),
-    "defaults": (23, 0, []),
+    "defaults": (25, 0, []),
     "why": (5, 0, ["parts"]),
     "cnn_plus": (7, 0, ["bars"]),
+    "online": (17, 0, ["bars"]),
 }
 
 

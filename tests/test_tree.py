@@ -151,7 +151,7 @@ def test_pruning_keeps_the_channels_that_matter():
 
 
 def test_the_discriminant_learned_in_tasks_equals_a_plain_one():
-    lda, maps, labels = models.LDA(2, shrinkage=0.1), torch.randn(60, 2, 2, 2), torch.arange(60) // 12
+    lda, maps, labels = models.LDA(8, shrinkage=0.1), torch.randn(60, 2, 2, 2), torch.arange(60) // 12
     for first, classes in ((0, 2), (2, 3)):
         own = (labels >= first) & (labels < first + classes)
         lda.grow(classes)
@@ -210,7 +210,7 @@ def test_bad_input_to_a_tree(grown, tmp_path):
     for name, damaged, message in [
         ("cut", content[:-100], "damaged"),
         ("altered", content[:-4] + b"\1\2\3\4", "damaged"),
-        ("newer", content.replace(b'"tree_format":"1"', b'"tree_format":"2"'), "format 2.*Update"),
+        ("newer", content.replace(b'"tree_format":"2"', b'"tree_format":"3"'), "format 3.*Update"),
         ("other", safetensors.torch.save({"a": torch.zeros(1)}), "not a saved tree"),
     ]:
         (tmp_path / name).write_bytes(damaged)

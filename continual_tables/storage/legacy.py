@@ -162,7 +162,7 @@ def as_when_saved(tasks: list[Any], sets: list[Any], saved: list[list[str]]) -> 
     """
     found = []
     for task, names in zip(tasks, saved, strict=False):
-        classes = next((data.classes for data in sets if data.train.images is task.train.images), [])
+        classes: list[str] = next((data.classes for data in sets if data.train.images is task.train.images), [])
         by_number = {str(label): name for label, name in enumerate(classes)}
         names = [name if name in classes else by_number.get(name, name) for name in names]
         if not {task.names[label - task.offset] for label in task.train.labels.unique().tolist()} <= set(names):

@@ -81,7 +81,9 @@ def _library_of(node: ast.AST, scope: dict[str, Any]) -> str:
 def _effects(node: Any, scope: dict[str, Any], around: list[Any], functions: dict[str, Any]) -> Iterator[list[Any]]:
     """Each statement at or below `node` that patches a library or sets PyTorch up, after the conditions `around` it."""
     call = node.value if isinstance(node, ast.Expr | ast.Assign) and isinstance(node.value, ast.Call) else None
-    targets = [t for t in getattr(node, "targets", [getattr(node, "target", None)]) if isinstance(t, ast.Attribute)]
+    targets: list[Any] = [
+        t for t in getattr(node, "targets", [getattr(node, "target", None)]) if isinstance(t, ast.Attribute)
+    ]
     name = ast.unparse(call.func).rpartition(".")[2] if call else ""
     if call and name == "setattr":
         targets = call.args[:1]
@@ -103,7 +105,7 @@ def _effects(node: Any, scope: dict[str, Any], around: list[Any], functions: dic
 
 def side_effects(walk: Walk) -> list[object]:
     """Those statements at the top level of the user's modules, each with the present values of what it names."""
-    found = []
+    found: list[object] = []
     for module in list(sys.modules.values()):
         scope = getattr(module, "__dict__", {})
         file, cells = scope.get("__file__"), scope.get("In") if scope.get("__name__") == "__main__" else None
