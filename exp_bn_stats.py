@@ -3,6 +3,8 @@
 accelerate launch exp_bn_stats.py                   # the paper's protocol
 accelerate launch exp_bn_stats.py --preset quick    # minutes on a laptop
 
+Estimated cost of one seed on one H100: under a minute.
+
 "BN drift" is how far a channel's running mean moves from one task to the next, in percent of its standard deviation,
 averaged over channels and tasks. The runs are those of Tables 4 and 9.
 """

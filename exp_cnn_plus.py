@@ -3,6 +3,8 @@
 accelerate launch exp_cnn_plus.py --rows CNN+ --seeds 0 1 2    # on the test split
 accelerate launch exp_cnn_plus.py --rows "step*" --seeds 0     # on held-out training images of six tasks
 accelerate launch exp_cnn_plus.py --preset quick               # minutes on a laptop
+
+Estimated cost of one seed on one H100: under a minute.
 """
 
 from dataclasses import replace

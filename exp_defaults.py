@@ -2,6 +2,8 @@
 
 accelerate launch exp_defaults.py --seeds 0
 
+Estimated cost of one seed on one H100: a minute.
+
 A default gives way to another candidate only if that wins by more than a point.
 """
 
@@ -46,11 +48,11 @@ for strength in (1, 10, 100, 1000):
         ewc(f"EWC for Table I, lambda {strength}", baseline_resnet, SGD, benchmark=small_64, weights=PAPER),
     ]
 
-# A-GEM's reference batch, over all 20 tasks, on a small network that forgets as ResNet-18 does.
-forgetful, ALL_TASKS = partial(cnn, width=1, bn=True, gap=True), replace(SPLIT_CIFAR100, holdout=True)
+# A-GEM's reference batch, over six tasks, on a small network that forgets as ResNet-18 does.
+forgetful, SIX = partial(cnn, width=1, bn=True, gap=True), held_out(SPLIT_CIFAR100, tasks=6)
 for size in (8, 256):
     agem = partial(AGEM, budget=1000, reference_size=size)
-    ROWS += [Row(f"A-GEM for Table 8, reference {size}", forgetful, replace(RESNET, epochs=10), None, ALL_TASKS, agem)]
+    ROWS += [Row(f"A-GEM for Table 8, reference {size}", forgetful, replace(RESNET, epochs=10), None, SIX, agem)]
 
 QUICK = {"rows": ["lda*"]}
 TABLE = Table(__file__, __doc__, ROWS, quick=QUICK)

@@ -4,6 +4,8 @@ accelerate launch exp_multidataset.py                    # the paper's protocol
 accelerate launch exp_multidataset.py --preset quick     # minutes on a laptop
 accelerate launch exp_multidataset.py --dataset A B C    # your own folders
 
+Estimated cost of one seed on one H100: 10 minutes.
+
 The three orders start at the first, second and third data set, and wrap around.
 """
 

@@ -3,6 +3,8 @@
 accelerate launch exp_online.py --seeds 0 1 2
 accelerate launch exp_online.py --preset quick    # minutes on a laptop
 
+Estimated cost of one seed on one H100: 2 minutes.
+
 There are 20 tasks, one pass and no task label. A step has 10 new images and 10 of a memory of 10,000.
 """
 
@@ -17,10 +19,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
+import figures
 import sweep
-from common import SPLIT_CIFAR100, Batch, Method, Row, Table, Training, backbone_row
+from common import SPLIT_CIFAR100, Batch, Claim, Method, Published, Row, Table, Training, backbone_row
 from methods import Buffer, Replay, features_of, join
-from models import LDA, Model, Net, Shape, cnn, cnn_plus
+from models import LDA, Net, Shape, cnn, cnn_plus
 
 
 def slim_resnet(shape: Shape, heads: Sequence[int], width: int = 20, gap: bool = True) -> Net:
@@ -197,19 +200,28 @@ ONLINE = replace(SPLIT_CIFAR100, scenario="class", mean=(0.5071, 0.4865, 0.4409)
 sgd = partial(Training, batch_size=10, epochs=1)
 online = partial(Row, benchmark=ONLINE)
 
-NETWORKS: dict[str, Model] = {
-    "slim ResNet": slim_resnet,
-    "slim ResNet w/o GAP": partial(slim_resnet, gap=False),
-    "CNN x1 + BN + MaxPool": partial(cnn, width=1, bn=True, pool="max"),
-    "CNN+": cnn_plus,
-}
-METHODS = {"fine-tuning": Method, "replay": Reservoir, "ER-ACE": ERACE, "DER++": DERPlusPlus, "iCaRL": ICaRL}
+without_gap, small_cnn = partial(slim_resnet, gap=False), partial(cnn, width=1, bn=True, pool="max")
+REPLAY, ACE = Published(None, (21.0, None)), Published(None, (24.0, None))
+THEIRS = "The published number is from ContinualAI's baselines. ER-ACE's own paper has 25."
+
+# The slim ResNet has the field's learning rate. The other rates won a --search on held-out images.
 ROWS = [
-    online(f"{network}, {name}", model, sgd(0.1), method=method)
-    for network, model in NETWORKS.items()
-    for name, method in METHODS.items()
-    if name in ("replay", "ER-ACE") or network in ("slim ResNet", "CNN+")
+    online("slim ResNet, fine-tuning", slim_resnet, sgd(0.1)),
+    online("slim ResNet, replay", slim_resnet, sgd(0.1), REPLAY, method=Reservoir, note=THEIRS),
+    online("slim ResNet, ER-ACE", slim_resnet, sgd(0.1), ACE, method=ERACE, note=THEIRS),
+    online("slim ResNet, DER++", slim_resnet, sgd(0.1), method=DERPlusPlus),
+    online("slim ResNet, iCaRL", slim_resnet, sgd(0.1), method=ICaRL),
+    online("slim ResNet w/o GAP, replay", without_gap, sgd(0.03), method=Reservoir),
+    online("slim ResNet w/o GAP, ER-ACE", without_gap, sgd(0.01), method=ERACE),
+    online("CNN x1 + BN + MaxPool, replay", small_cnn, sgd(0.1), method=Reservoir),
+    online("CNN x1 + BN + MaxPool, ER-ACE", small_cnn, sgd(0.03), method=ERACE),
+    online("CNN+, fine-tuning", cnn_plus, sgd(0.1)),
+    online("CNN+, replay", cnn_plus, sgd(0.03), method=Reservoir),
+    online("CNN+, ER-ACE", cnn_plus, sgd(0.01), method=ERACE),
+    online("CNN+, DER++", cnn_plus, sgd(0.03), method=DERPlusPlus),
+    online("CNN+, iCaRL", cnn_plus, sgd(0.03), method=ICaRL),
 ]
+
 wide_plus = partial(cnn_plus, channels=(128, 128, 512), dropout=0.2, gain=14.0)
 CHOSEN = "Ours. Its network, method and rate were chosen on held-out training images."
 ROWS += [online("wide CNN+ with averaged replay", wide_plus, sgd(0.1), method=Averaged, note=CHOSEN)]
@@ -221,7 +233,22 @@ ROWS += [
     frozen("frozen ViT-S with the nearest mean", method=partial(FitHead, shrinkage=1.0)),
     frozen("frozen ViT-S with a discriminant", method=FitHead),
 ]
-TABLE = Table(__file__, __doc__, ROWS, grid={"lr": (0.1, 0.03, 0.01, 0.003)})
+
+beats = partial(Claim, metric="average_accuracy")
+CLAIMS = [
+    beats("ER-ACE beats replay", lower="slim ResNet, replay", higher="slim ResNet, ER-ACE"),
+    beats("Removing GAP helps replay", lower="slim ResNet, replay", higher="slim ResNet w/o GAP, replay"),
+    beats("Removing GAP helps ER-ACE", lower="slim ResNet, ER-ACE", higher="slim ResNet w/o GAP, ER-ACE"),
+    beats("A plain CNN gains more than ER-ACE", lower="slim ResNet, ER-ACE", higher="CNN x1 + BN + MaxPool, replay"),
+    *(
+        beats(f"CNN+ gains more than {method}", lower=f"slim ResNet, {method}", higher="CNN+, replay")
+        for method in ("ER-ACE", "DER++", "iCaRL")
+    ),
+    beats("The two gains add up", lower="CNN+, replay", higher="CNN+, ER-ACE"),
+]
+
+QUICK = {"rows": ["CNN x1*", "CNN+, replay", "CNN+, ER-ACE"], "tasks": 5, "train_per_class": 200}
+TABLE = Table(__file__, __doc__, ROWS, CLAIMS, QUICK, [figures.bars], grid={"lr": (0.1, 0.03, 0.01, 0.003)})
 
 if __name__ == "__main__":
     sweep.main(TABLE)

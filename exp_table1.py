@@ -2,6 +2,8 @@
 
 accelerate launch exp_table1.py                   # the paper's protocol
 accelerate launch exp_table1.py --preset quick    # minutes on a laptop
+
+Estimated cost of one seed on one H100: 10 minutes.
 """
 
 from functools import partial

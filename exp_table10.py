@@ -2,6 +2,8 @@
 
 accelerate launch exp_table10.py                   # the paper's protocol
 accelerate launch exp_table10.py --preset quick    # minutes on a laptop
+
+Estimated cost of one seed on one H100: 25 minutes.
 """
 
 from dataclasses import replace

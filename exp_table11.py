@@ -3,6 +3,8 @@
 accelerate launch exp_table11.py                   # the paper's protocol
 accelerate launch exp_table11.py --preset quick    # minutes on a laptop
 
+Estimated cost of one seed on one H100: 5 minutes.
+
 There is one head and no task label. Each architecture runs without a memory, and with replay of 1,000 images.
 CNN x4 also runs on all tasks so far, as if its memory had no limit. The "shared head" rows are another reading of the
 paper: the five tasks share one two-way head, which the field calls domain-incremental.

@@ -3,6 +3,8 @@
 accelerate launch exp_table2.py                   # the paper's protocol
 accelerate launch exp_table2.py --preset quick    # minutes on a laptop
 
+Estimated cost of one seed on one H100: 250 hours.
+
 The quick preset runs these networks on CIFAR-100, since one ImageNet task takes a laptop days.
 """
 

@@ -2,6 +2,8 @@
 
 accelerate launch exp_table4.py                   # the paper's protocol
 accelerate launch exp_table4.py --preset quick    # minutes on a laptop
+
+Estimated cost of one seed on one H100: 8 minutes.
 """
 
 from functools import partial

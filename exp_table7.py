@@ -3,6 +3,8 @@
 accelerate launch exp_table7.py                   # the paper's protocol
 accelerate launch exp_table7.py --preset quick    # minutes on a laptop
 
+Estimated cost of one seed on one H100: 4 minutes, and 95 hours more for ImageNet.
+
 Without ImageNet, the CIFAR-100 rows run and the others say what they need.
 """
 

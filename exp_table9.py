@@ -2,6 +2,8 @@
 
 accelerate launch exp_table9.py                   # the paper's protocol
 accelerate launch exp_table9.py --preset quick    # minutes on a laptop
+
+Estimated cost of one seed on one H100: under a minute.
 """
 
 from functools import partial

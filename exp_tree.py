@@ -3,6 +3,8 @@
 accelerate launch exp_tree.py                               # the paper's protocol
 accelerate launch exp_tree.py --preset quick                # minutes on a laptop
 accelerate launch exp_tree.py --rows "tree+, CIFAR-100"     # our best tree
+
+Estimated cost of one seed on one H100: 3 hours.
 """
 
 from dataclasses import replace

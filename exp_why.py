@@ -3,6 +3,8 @@
 accelerate launch exp_why.py --seeds 0 1 2
 accelerate launch exp_why.py --preset quick    # minutes on a laptop
 
+Estimated cost of one seed on one H100: under a minute.
+
 Each task but the last is tested in three ways, when it has just been learned and again at the end: as it is, with BN
 statistics from its own training images, and by a linear probe fitted to those images. What the probe loses is lost from
 the features. What the head loses beyond that is its misfit, and the rest is due to the statistics.

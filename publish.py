@@ -11,7 +11,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from tabulate import tabulate
@@ -36,13 +36,13 @@ SECTIONS = [
     *((f"table{number}", []) for number in range(2, 8)),
     ("table7", ["--rows", "ResNet-18 w/o GAP", "--lr", "0.01"]),
     *((f"table{number}", []) for number in range(8, 11)),
-    ("table10", ["--lr-decay", "0.8"]),
+    ("table10", ["--rows", "MLP*", "--lr-decay", "1"]),
     ("table11", []),
-    ("table11", ["--set", "scenario=domain"]),
-    ("table11", ["--set", "scenario=task"]),
+    ("table11", ["--rows", "CNN x4", "ResNet-18", "--set", "scenario=task"]),
     ("bn_stats", []),
     ("why", []),
     ("cnn_plus", []),
+    ("online", []),
     ("tree", []),
     ("tree", ["--set", "strength=1000", "--rows", "EWC, CIFAR-100"]),
     ("tree", ["--tasks", "5", "--set", "strength=0", "--rows", "LwF, CIFAR-100"]),
@@ -50,9 +50,7 @@ SECTIONS = [
     ("multidataset", []),
     ("defaults", []),
     ("tree", OTHER_WEIGHTS),
-    ("tree", [*OTHER_WEIGHTS, "--set", "lda_weight=0.1", "--rows", "tree+ no task label*"]),
     ("multidataset", OTHER_WEIGHTS),
-    ("defaults", OTHER_WEIGHTS),
 ]
 INTRODUCTION = """# Results
 
@@ -63,7 +61,8 @@ INTRODUCTION = """# Results
 COMMANDS = """# Commands
 
 What made each of the [results](results.md), and the rows that have not run. To add yours, run a command and then
-`python publish.py runs`. Times are by the clock, often with other work on the same core, and leave out failed runs.
+`python publish.py runs`. Times are by the clock, and leave out failed runs. Runs on a GPU shared it with up to thirty
+others, and runs on a CPU often shared a core, so a run alone is faster.
 Joint accuracy takes a second run, which the commands of Tables 4 and 5 also train; the results have a dash where it has
 not run.
 """
@@ -96,7 +95,7 @@ def sections(records: Path) -> list[Section]:
         table = importlib.import_module(f"exp_{name}").TABLE
         planned = plan.entries(table, flags.parse(table, given))
         plan.collect(planned, paths)
-        found.append(Section(table, given, changed_rows(table, planned) if given and name != "defaults" else planned))
+        found.append(Section(table, given, changed_rows(table, planned) if given else planned))
     return found
 
 
@@ -131,8 +130,7 @@ def commands(table: Table, given: list[str], ran: list[Entry]) -> list[str]:
 
 def _claims(section: Section, summary: Summary) -> list[list[str]]:
     """Every claim at the protocol, and those that have run off it."""
-    title = "Other pretrained weights" if "--weights" in section.given else section.heading
-    anchor = re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")  # GitHub's rule
+    anchor = re.sub(r"[^\w -]", "", section.heading).lower().replace(" ", "-")  # GitHub's rule
     name = f"`{shlex.join([section.table.name, *section.given[:2]])}`"
     where, lines = f"[{name}](#{anchor})" if section.ran else name, []
     for claim in summary["claims"]:
@@ -170,26 +168,6 @@ def _paragraphs(section: Section, pictures: Path) -> list[str]:
     if each := [f"{name}: {', '.join(f'{v:.1f}' for v in seeds)}." for name, seeds in values.items() if len(seeds) > 1]:
         parts.append(escape_markdown(" ".join(["Average accuracy, seed by seed.", *each])))
     return [*parts, *(f"![{name}](figures/{name})" for name in drawn if name.endswith(".png"))]
-
-
-def _other_weights(found: list[tuple[Section, Summary]]) -> list[str]:
-    def accuracy(row: dict[str, Any]) -> str:
-        return "diverged" if row["failed"] else report.show(row["average_accuracy"]) or "-"
-
-    usual = {(s.table.name, row["name"]): row for s, summary in found if not s.given for row in summary["rows"]}
-    lines = []
-    for section, summary in found:
-        for row in summary["rows"]:
-            if "--weights" in section.given and row["settings"]["weights"] and (row["runs"] or row["failed"]):
-                published = report.show((row["published"] or {}).get("average_accuracy"), published=True) or "-"
-                name, other = map(escape_markdown, (row["name"], " with ".join([accuracy(row), *section.given[3:4]])))
-                lines.append([name, other, accuracy(usual[section.table.name, row["name"]]), published])
-    about = (
-        "Average accuracy of one seed. `timm/resnet18.a1_in1k` comes from another recipe, and has much larger weights. "
-        "Its runs are in bf16, but for C-M-F. The candidates of `exp_defaults.py` are tested on held-out images."
-    )
-    headers = ["Row", "`a1_in1k`", "The paper's weights", "Published"]
-    return ["## Other pretrained weights", about, tabulate(lines, headers, "github", disable_numparse=True)]
 
 
 def commands_page(shown: list[Section]) -> str:
@@ -232,9 +210,9 @@ def results_page(shown: list[Section], pictures: Path) -> tuple[str, set[str]]:
         f"![Ours and the published average accuracy, for every row that has run](figures/{picture})",
     ]
     for section in shown:
-        if section.ran and "--weights" not in section.given:
+        if section.ran:
             parts += _paragraphs(section, pictures)
-    return "\n\n".join([*parts, *_other_weights(found)]) + "\n", used
+    return "\n\n".join(parts) + "\n", used
 
 
 def main(outs: Sequence[str]) -> None:

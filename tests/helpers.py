@@ -127,13 +127,6 @@ def blocks(page, kind="python|sh"):
     return re.findall(rf"```({kind})\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-def example(page, number):
-    """What a Python example defines, given the names that a copy of Table 1 has."""
-    names = {"__name__": "__main__", "ROWS": [], "CNN": SGD, "cnn": models.cnn}
-    exec(blocks(page, "python")[number][1], names := names | {"Row": Row, "Training": Training, "partial": partial})
-    return names
-
-
 def logged(out):
     """The curves of each run in TensorBoard's folder."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

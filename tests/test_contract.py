@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROWS, SGD, TINY, example, records, run, same, small_tree, smooth_net, start, table, watch_tasks
+from helpers import ROWS, SGD, TINY, records, run, same, small_tree, smooth_net, start, table, watch_tasks
 from torch import nn
 
 import common
@@ -119,7 +119,46 @@ class DER(Method):
         self.memory.keep(self.memory["ticket"].argsort()[: self.size])  # the lowest tickets are a reservoir sample
 
 
-SI = example("methods.md", 0)["SI"]
+@dataclass
+class SI(Method):
+    """Synaptic Intelligence, with an optimizer and a schedule of its own."""
+
+    strength: float = 0.1
+    damping: float = 0.1
+
+    def begin(self):
+        self.weights = list(self.run.net.body.parameters())
+        self.start = [w.detach().clone() for w in self.weights]
+        self.last = [w.detach().clone() for w in self.weights]
+        self.path = [torch.zeros_like(w) for w in self.weights]
+        if self.run.t == 0:
+            self.importance = [torch.zeros_like(w) for w in self.weights]
+
+    def make_optimizer(self, parameters, lr):
+        return torch.optim.Adam(parameters, lr)
+
+    def make_schedule(self, optimizer, steps):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+
+    def loss(self, batch):
+        moves = zip(self.weights, self.start, self.importance, strict=True)
+        return super().loss(batch) + self.strength * sum((i * (w - s).square()).sum() for w, s, i in moves)
+
+    @torch.no_grad()
+    def after_step(self, batch):
+        for w, first, last, path, importance in zip(
+            self.weights, self.start, self.last, self.path, self.importance, strict=True
+        ):
+            of_the_task = w.grad - 2 * self.strength * importance * (last - first)
+            path -= of_the_task * (w - last)
+            last.copy_(w)
+
+    @torch.no_grad()
+    def end(self):
+        for w, first, path, importance in zip(self.weights, self.start, self.path, self.importance, strict=True):
+            importance += path.clamp_min(0) / ((w - first).square() + self.damping)
+
+
 OWN = {
     kind.__name__: {"method": kind}
     for kind in (Attribute, Freezing, Adding, Temperature, Counting, OneSchedule, Mixup, SI)

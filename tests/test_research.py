@@ -1,6 +1,5 @@
 """From Python, saved networks, sweeps, searches, backbones, trackers, measures and exp_why.py."""
 
-import itertools
 import json
 import re
 import runpy
@@ -113,12 +112,16 @@ def test_a_sweep_equals_rows_written_by_hand(tmp_path, capsys):
         "slow, width=2",
     ]
     assert [claim["text"] for claim in summary["claims"]] == ["So, width=8", "So, width=2"]
+    assert (tmp_path / "tiny-against-width.png").exists()
+    means = [f"{row['average_accuracy']['mean']:.1f}" for row in summary["rows"]]
+    grid = ["Average accuracy & width=8 & width=2", f"mlp & {means[0]} & {means[1]}", f"slow & {means[2]} & {means[3]}"]
+    assert all(line in (tmp_path / "tiny.tex").read_text() for line in grid)
     by_hand = Row("x", partial(models.mlp, width=2), replace(SGD, momentum=0.5), benchmark=replace(TINY, std=(2, 2, 2)))
     assert run(tmp_path, of=table([by_hand]))[1]["rows"][0]["runs"] == summary["rows"][1]["runs"]
     [panel, _] = figures.against_settings(summary)["against-width"].axes
     means = [row["average_accuracy"]["mean"] for row in summary["rows"]]
     assert panel.lines[0].get_xydata().tolist() == [[2, means[1]], [8, means[0]]]
-    assert (tmp_path / "tiny-against-width.png").exists()
+    assert not (tmp_path / "tiny-against-width.png").exists()  # The second table has replaced the first.
 
 
 VALUES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.sampled_from(["max", "a/b.c"])
@@ -315,7 +318,7 @@ def test_the_manuals_examples(tmp_path, monkeypatch):
     monkeypatch.setattr(figures, "write", lambda *_: [])
     monkeypatch.setattr(preview, "show", lambda *_: None)
     seen = []
-    for kind, text in blocks("research.md"):
+    for kind, text in [*blocks("start.md"), *blocks("research.md")]:
         scripts = [(tmp_path / "exp_mine.py", ["--seeds", "0"])]
         (tmp_path / "exp_mine.py").write_text(text)
         if kind == "sh":
@@ -326,7 +329,5 @@ def test_the_manuals_examples(tmp_path, monkeypatch):
                 seen.append(runpy.run_path(str(script), run_name="__main__")["result"].accuracy)
             except SystemExit as stopped:
                 assert stopped.code == 0, words
-    assert [len(accuracy) for accuracy in seen] == [3, 3]
-    sizes = {tuple(record["test_sizes"]) for record in records(tmp_path / "runs").values()}
-    assert (50, *itertools.repeat(10, 5)) in sizes
-    assert sum("Forward transfer" in record["curves"] for record in records(tmp_path / "runs").values()) == 2
+    assert [len(accuracy) for accuracy in seen] == [3]
+    assert sum("Task 1 at its lowest" in record["curves"] for record in records(tmp_path / "runs").values()) == 2

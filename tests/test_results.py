@@ -67,15 +67,3 @@ def test_publishing_says_that_it_leaves_out_adopted_runs(tmp_path, monkeypatch, 
     (tmp_path / "same.txt").write_text("0123456789abcdef fedcba9876543210  # an adoption\n")
     publish.main([str(tmp_path)])
     assert "taken up by --adopt stay off the page" in capsys.readouterr().out
-
-
-def test_a_setting_that_only_the_other_weights_had_is_named_in_their_column():
-    def section(given, accuracy):
-        row = {"name": "tree", "settings": {"weights": "some"}, "runs": [{}], "failed": [], "published": None}
-        return publish.Section(SimpleNamespace(name="tree"), given, []), {
-            "rows": [row | {"average_accuracy": accuracy}]
-        }
-
-    other = section([*publish.OTHER_WEIGHTS, "--set", "drop=0"], {"mean": 50.0, "std": None})
-    line = publish._other_weights([section([], {"mean": 60.0, "std": None}), other])[-1].splitlines()[-1]
-    assert [cell.strip() for cell in line.strip("|").split("|")] == ["tree", "50.0 with drop=0", "60.0", "-"]

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ENVIRONMENT, ROOT, blocks, records, run_table
+from helpers import ENVIRONMENT, ROOT, blocks, records, run_table, shades
 
 import figures
 import sweep
@@ -109,7 +109,7 @@ def test_emulated_bf16_gets_a_warning(capability, native, slower, monkeypatch, c
 
 
 @pytest.mark.parametrize(
-    ("page", "number"), [*(("edits.md", n) for n in range(4)), *(("methods.md", n) for n in range(3))]
+    ("page", "number"), [*(("edits.md", n) for n in range(4)), *(("methods.md", n) for n in range(2))]
 )
 def test_the_quick_edits(page, number, tmp_path, monkeypatch):
     edit, script = blocks(page, "python")[number][1], tmp_path / "exp_mine.py"
@@ -128,9 +128,28 @@ def test_the_quick_edits(page, number, tmp_path, monkeypatch):
 def test_the_manuals_tree(tmp_path, monkeypatch):
     [(_, example)] = blocks("trees.md", "python")
     monkeypatch.chdir(tmp_path)
+    shutil.move(shades(tmp_path / "set") / "train", "birds")
+    shutil.copy("birds/c2/0.png", "photo.jpg")
     names = {}
     exec(example.replace("trees.new()", 'trees.new("none", inner=(8,))'), names)
-    assert names["tree"].classes == [2, 3] and names["tasks"].tolist() == [0] * 20 + [1] * 30
+    assert names["tree"].classes == [4, 3] and names["tasks"].tolist() == [0] and names["classes"] == ["c2"]
+
+
+def test_the_manuals_notebook_example_runs_in_a_jupyter_kernel(tmp_path):
+    from jupyter_client.manager import start_new_kernel
+
+    [(_, example), _], said = blocks("research.md", "python"), []
+    small = "from continual_tables.data import sources; sources.read = lambda *_: sources.generated(100, 2, 1)"
+    (tmp_path / "small.py").write_text(f"def shrink():\n    exec({small!r}, {{}})")
+    manager, client = start_new_kernel(cwd=str(tmp_path), env=ENVIRONMENT)
+    try:
+        for cell in ("import small; small.shrink()", example, example):
+            reply = client.execute_interactive(cell, output_hook=lambda m: said.append(m["content"].get("text", "")))
+            assert reply["content"]["status"] == "ok", reply["content"]
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert "2 stored, 0 to train" in "".join(said) and len(records(tmp_path / "runs")) == 2
 
 
 def test_the_wheel_runs_outside_the_checkout_and_writes_nothing_into_itself(tmp_path):
