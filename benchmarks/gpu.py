@@ -1,7 +1,7 @@
 """Check that graphs and company change no bits, and time whole runs beside Avalanche. It downloads nothing.
 
 pip install avalanche-lib         # optional
-python -m benchmarks.gpu          # prints the tables of docs/speed.md, in under five minutes
+python -m benchmarks.gpu          # on an idle GPU
 python -m benchmarks.gpu --cpu    # the same code, small, on the CPU
 """
 
