@@ -1,10 +1,10 @@
-"""Where the defaults that no paper gives come from: candidates, on held-out training images of the first three tasks.
+"""Where the defaults that no paper gives come from: candidates, on held-out training images of the first tasks.
 
 accelerate launch exp_defaults.py --seeds 0
 
 Estimated cost of one seed on one H100: a minute.
 
-A default gives way to another candidate only if that wins by more than a point.
+A default gives way to another candidate only if that wins by more than a point. A-GEM's had to win by three.
 """
 
 from dataclasses import replace

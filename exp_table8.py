@@ -3,7 +3,7 @@
 accelerate launch exp_table8.py                   # the paper's protocol
 accelerate launch exp_table8.py --preset quick    # minutes on a laptop
 
-Estimated cost of one seed on one H100: 8 minutes.
+Estimated cost of one seed on one H100: 15 minutes.
 """
 
 from functools import partial
@@ -18,8 +18,8 @@ CNN = Training(lr=0.05, batch_size=8, epochs=10)  # a constant rate; --lr-decay 
 RESNET = Training(lr=0.05, batch_size=8, epochs=10, lr_decay=0.8, momentum=0.8, weight_decay=1e-4)
 
 with_gap, without_gap = partial(resnet, depth=18), partial(resnet, depth=18, gap=False)
-ewc = partial(EWC, strength=100)  # chosen by exp_defaults.py
-agem, replay = partial(AGEM, budget=1000), partial(Replay, budget=1000)
+ewc, agem = partial(EWC, strength=100), partial(AGEM, budget=1000, reference_size=256)  # chosen by exp_defaults.py
+replay = partial(Replay, budget=1000)
 
 ROWS = [
     Row("ResNet-18", with_gap, RESNET, Published(11.2, (45.0, 0.63), (36.8, 1.08))),

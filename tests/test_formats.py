@@ -130,7 +130,10 @@ def test_every_shipped_row_keeps_its_keys():
             found |= {f"{table.name}: {entry.row.name}, {kind}": i.accepted for kind, i in entry.identities.items()}
     frozen = json.loads((FORMAT_2 / "keys.json").read_text())
     changed = [name for name in frozen if found[name] != frozen[name]]
-    assert changed == [name for name in frozen if name.startswith("table10: MLP")]  # Their rate now decays.
+    # These have other settings now: a decay, a larger reference batch and another default of `lda_weight`.
+    others = ("table10: MLP", "tree: tree+ no task", *(f"defaults: tree+ no task label, weight {w}" for w in (0.1, 1)))
+    others += ("table8: ResNet-18, A-GEM", "table8: ResNet-18 w/o GAP, A-GEM")
+    assert changed == [name for name in frozen if name.startswith(others)]
 
 
 @pytest.fixture

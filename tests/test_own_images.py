@@ -165,3 +165,9 @@ def test_a_csv_header_is_no_formula():
     with open("runs/tiny.csv", encoding="utf-8-sig") as file:
         headers = next(csv.reader(file))
     assert any(header.startswith("'=1+1") for header in headers) and not any(h.startswith("=") for h in headers)
+
+
+@pytest.mark.parametrize(("name", "mirrored"), [("cifar10", True), ("mnist", False), ("fashion-mnist", False)])
+def test_a_benchmark_that_mirrors_leaves_the_two_mnists_alone(name, mirrored):
+    data = replace(sources.generated(6, 2, 1), name=name)
+    assert {task.flip for task in common.make_tasks(replace(TINY, flip=True), [data], seed=0)} == {mirrored}

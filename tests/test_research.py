@@ -320,7 +320,7 @@ def test_the_manuals_examples(tmp_path, monkeypatch):
     seen = []
     for kind, text in [*blocks("start.md"), *blocks("research.md")]:
         scripts = [(tmp_path / "exp_mine.py", ["--seeds", "0"])]
-        (tmp_path / "exp_mine.py").write_text(text)
+        (tmp_path / "exp_mine.py").write_text(text.replace("every=50", "every=1"))
         if kind == "sh":
             scripts = [(ROOT / words[2], words[3:]) for words in map(shlex.split, text.splitlines())]
         for script, words in scripts:

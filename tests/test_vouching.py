@@ -78,6 +78,7 @@ def test_a_line_that_patches_pytorch_is_part_of_the_key(monkeypatch):
 
     smoothing = "F.cross_entropy = functools.partial(F.cross_entropy, label_smoothing={})"
     assert key("") == key("x = torch.ones(1)") == plan.identifier()(ROWS[0]).key
+    assert key(f"if __name__ == '__main__':\n    {smoothing.format(0.1)}") == key("")  # It has not run.
     assert len({key(""), key(smoothing.format(0.1)), key(smoothing.format(0.25))}) == 3
 
 

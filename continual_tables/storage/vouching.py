@@ -96,6 +96,9 @@ def _effects(node: Any, scope: dict[str, Any], around: list[Any], functions: dic
         inner = {other: function for other, function in functions.items() if other != name}
         for statement in functions[name].body:
             yield from _effects(statement, scope, [*around, node], inner)
+    elif isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'" and not node.orelse:
+        if scope["__name__"] == "__main__":
+            yield from _effects(ast.Module(node.body, []), scope, around, functions)
     elif not isinstance(node, ast.FunctionDef | ast.ClassDef):
         conditions = [getattr(node, field) for field in ("test", "iter") if hasattr(node, field)]
         for child in ast.iter_child_nodes(node):
@@ -108,11 +111,13 @@ def side_effects(walk: Walk) -> list[object]:
     found: list[object] = []
     for module in list(sys.modules.values()):
         scope = getattr(module, "__dict__", {})
-        file, cells = scope.get("__file__"), scope.get("In") if scope.get("__name__") == "__main__" else None
+        file, cells = scope.get("__file__"), []
+        if scope.get("__name__") == "__main__" and isinstance(scope.get("In"), list):
+            cells = scope["In"]  # a notebook's
         if isinstance(file, str) and file.endswith(".py") and not (is_library_file(file) or is_shared_file(file)):
             linecache.checkcache(file)
             cells = ["".join(linecache.getlines(file))]
-        for text in dict.fromkeys(cells if isinstance(cells, list) else []):  # A notebook has its cells in `In`.
+        for text in dict.fromkeys(cells):
             try:
                 tree = ast.parse(text)
             except SyntaxError:
