@@ -12,13 +12,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
 import figures
 from common import Summary, Table
-from continual_tables.storage import keys, store
+from continual_tables.storage import identity, keys, store
 from continual_tables.tables import flags, plan, report
 from continual_tables.tables.plan import Entry
 from continual_tables.tables.sheets import escape_markdown
@@ -27,6 +28,7 @@ from continual_tables.tables.summary import LABELS, by_seed, summarise
 ROOT = Path(__file__).parent
 DOCS = ROOT / "docs"
 OTHER_WEIGHTS = ["--weights", "timm/resnet18.a1_in1k"]
+VERSIONS = {"timm": "1.0.29"}  # A key has this version, and the page must not depend on the installed one.
 
 # Each section is a script and its flags. One with flags departs from the protocol, and is shown if it has records.
 SECTIONS = [
@@ -96,7 +98,8 @@ def sections(records: Path) -> list[Section]:
     found = []
     for name, given in SECTIONS:
         table = importlib.import_module(f"exp_{name}").TABLE
-        planned = plan.entries(table, flags.parse(table, given))
+        with patch.dict(identity.ASSUMED, VERSIONS):
+            planned = plan.entries(table, flags.parse(table, given))
         plan.collect(planned, paths)
         found.append(Section(table, given, changed_rows(table, planned) if given else planned))
     return found

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from helpers import ROOT
 
 import publish
-from continual_tables.storage import store
+from continual_tables.storage import identity, store
 from continual_tables.tables import flags, plan
 
 
@@ -18,7 +18,8 @@ def test_the_results_page_is_what_the_records_give(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in (ROOT / "docs/figures").iterdir()}
 
 
-def test_the_pages_commands_name_its_records_and_no_others():
+def test_the_pages_commands_name_its_records_and_no_others(monkeypatch):
+    monkeypatch.setattr(identity, "ASSUMED", publish.VERSIONS)
     page, named = (ROOT / "docs/commands.md").read_text(encoding="utf-8"), set()
     assert page == publish.commands_page(publish.shown_sections()), "run python publish.py"
     records = {path.stem.rpartition("-")[0]: store.read_record(path) for path in (ROOT / "docs/records").iterdir()}

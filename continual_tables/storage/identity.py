@@ -60,6 +60,9 @@ def in_library(module: str | None) -> bool:
     return top != "__main__" and is_library_file(file)
 
 
+ASSUMED: dict[str, str] = {}  # versions that count in place of the installed ones
+
+
 @cache
 def _version(package: str) -> str:
     if package in _LIBRARIES or package.startswith((*OUTPUT, "continual_tables")):
@@ -74,7 +77,8 @@ def _version(package: str) -> str:
 def _label(module: str | None, name: str = "") -> str:
     """Private submodules are left out, since libraries move things between them."""
     top, *below = str(module or "builtins").split(".")
-    return " ".join([top.lstrip("_"), *(part for part in below if not part.startswith("_")), name, _version(top)])
+    public = [part for part in below if not part.startswith("_")]
+    return " ".join([top.lstrip("_"), *public, name, ASSUMED.get(top) or _version(top)])
 
 
 def digest_of(description: object, own: bool = False) -> str:
