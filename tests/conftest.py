@@ -1,5 +1,6 @@
 import math
 import os
+import signal
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ def pytest_configure(config):
         every = ",".join(map(str, range(torch.cuda.device_count())))
         os.environ["TEST_GPUS"] = every and os.environ.get("CUDA_VISIBLE_DEVICES", every)
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C, which tests send.
 
 
 def pytest_runtest_setup(item):
