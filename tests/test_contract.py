@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from format2.exp_own import DER, SI
 from helpers import ROWS, SGD, TINY, records, run, same, small_tree, smooth_net, start, table, watch_tasks
 from torch import nn
 
@@ -90,73 +91,6 @@ class Mixup(Method):
 @dataclass
 class Both(methods.Replay, methods.LwF):
     pass
-
-
-@dataclass
-class DER(Method):
-    """As the manual of commit 3fcb2d4 had it, with a buffer that grows and is cut at each step."""
-
-    size: int = 500
-    alpha: float = 0.1
-    beta: float = 0.5
-
-    def __post_init__(self):
-        self.memory = methods.Buffer(self.run)
-
-    def loss(self, batch):
-        net = self.run.net
-        logits = net(batch.x, batch.head)
-        self.latest, loss = logits.detach(), F.cross_entropy(logits, batch.y)
-        if len(self.memory):
-            old, fields = self.memory.sample(len(batch.y))
-            loss = loss + self.alpha * F.mse_loss(net(old.x, old.head), fields["logits"])
-            old, _ = self.memory.sample(len(batch.y))
-            loss = loss + self.beta * F.cross_entropy(net(old.x, old.head), old.y)
-        return loss
-
-    def after_step(self, batch):
-        self.memory.add(batch, logits=self.latest, ticket=torch.rand(len(batch.y)))
-        self.memory.keep(self.memory["ticket"].argsort()[: self.size])  # the lowest tickets are a reservoir sample
-
-
-@dataclass
-class SI(Method):
-    """Synaptic Intelligence, with an optimizer and a schedule of its own."""
-
-    strength: float = 0.1
-    damping: float = 0.1
-
-    def begin(self):
-        self.weights = list(self.run.net.body.parameters())
-        self.start = [w.detach().clone() for w in self.weights]
-        self.last = [w.detach().clone() for w in self.weights]
-        self.path = [torch.zeros_like(w) for w in self.weights]
-        if self.run.t == 0:
-            self.importance = [torch.zeros_like(w) for w in self.weights]
-
-    def make_optimizer(self, parameters, lr):
-        return torch.optim.Adam(parameters, lr)
-
-    def make_schedule(self, optimizer, steps):
-        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-
-    def loss(self, batch):
-        moves = zip(self.weights, self.start, self.importance, strict=True)
-        return super().loss(batch) + self.strength * sum((i * (w - s).square()).sum() for w, s, i in moves)
-
-    @torch.no_grad()
-    def after_step(self, batch):
-        for w, first, last, path, importance in zip(
-            self.weights, self.start, self.last, self.path, self.importance, strict=True
-        ):
-            of_the_task = w.grad - 2 * self.strength * importance * (last - first)
-            path -= of_the_task * (w - last)
-            last.copy_(w)
-
-    @torch.no_grad()
-    def end(self):
-        for w, first, path, importance in zip(self.weights, self.start, self.path, self.importance, strict=True):
-            importance += path.clamp_min(0) / ((w - first).square() + self.damping)
 
 
 OWN = {
