@@ -124,25 +124,16 @@ def rotated(data: Data, benchmark: Benchmark, rng: torch.Generator, tasks: int, 
     return [Task(data.train, data.test, partial(rotate, degrees=t * step) if t else None) for t in range(tasks)]
 
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_TREE_INPUT: dict[str, Any] = {"shape": (3, 64, 64), "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 SPLIT_CIFAR100 = Benchmark(("cifar100",), 100, split_classes, classes_per_task=5)
 SPLIT_IMAGENET = Benchmark(("imagenet",), 1000, split_classes, 100, shape=(3, 224, 224), flip=True, crop=True)
 PERMUTED_MNIST = Benchmark(
     ("mnist",), 10, partial(permuted, tasks=5, keep_first=True), None, "domain", (1, 28, 28), (0.1307,), (0.3081,)
 )
 ROTATED_MNIST = replace(PERMUTED_MNIST, stream=partial(rotated, tasks=5, step=22.5))
-TREE_CIFAR100 = replace(SPLIT_CIFAR100, shape=(3, 64, 64), mean=IMAGENET_MEAN, std=IMAGENET_STD, flip=True)
+TREE_CIFAR100 = replace(SPLIT_CIFAR100, flip=True, **_TREE_INPUT)
 TREE_TINY_IMAGENET = replace(TREE_CIFAR100, datasets=("tiny-imagenet",), classes=200, classes_per_task=10)
-TREE_MNIST = Benchmark(
-    ("mnist",),
-    10,
-    partial(permuted, tasks=50, keep_first=False),
-    None,
-    "task",
-    (3, 64, 64),
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-)
+TREE_MNIST = Benchmark(("mnist",), 10, partial(permuted, tasks=50, keep_first=False), **_TREE_INPUT)
 
 
 def derive_seed(*keys: object) -> int:
@@ -283,10 +274,8 @@ class Method:
 
     def make_optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
         """A task's optimizer. `lr` has been decayed for this task."""
-        settings, kinds = (
-            self.run.training,
-            {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW},
-        )
+        settings = self.run.training
+        kinds = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
         options = {"momentum": settings.momentum} if settings.optimizer == "sgd" else {}
         kind = choose("optimizer", settings.optimizer, kinds)
         optimizer = kind(parameters, lr, weight_decay=settings.weight_decay, fused=True, **options)
@@ -328,9 +317,7 @@ class Method:
         for read, y in reversed(calls):  # The logits may have been scaled since.
             if y is logits or (y.shape == logits.shape and torch.equal(y.argmax(1), logits.argmax(1))):
                 return read
-        raise InputError(
-            f"The logits of {type(net).__name__} come from no nn.Linear. Override the method's `features`."
-        )
+        raise InputError(f"{type(net).__name__}'s logits come from no nn.Linear. Override the method's `features`.")
 
     def loss(self, batch: Batch) -> Tensor:
         return F.cross_entropy(self.logits(batch.x, batch.head), batch.y)
@@ -685,7 +672,7 @@ class Result:
 def _start(row: Row, model: models.Model, sets: list[Data], seed: int, hardware: Hardware) -> Method:
     with checks.naming(row):
         run = make_run(model, row.benchmark, row.training, sets, seed, hardware)
-        checks.check_stream(row, len(run.tasks), head_sizes(run.tasks))
+        checks.check_heads(row.benchmark.scenario, head_sizes(run.tasks))
     return row.method(run)
 
 

@@ -4,6 +4,7 @@ import hashlib
 import io
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from continual_tables.storage import store
 __all__ = ["COLOURS", "against_parameters", "bars", "batch_norm", "canvas", "finished", "grown_trees", "over_tasks"]
 
 Rows = list[dict[str, Any]]
+Points = list[Any]  # pairs of a place and a value, of which each seed may give one there
 STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -120,17 +122,24 @@ def against_parameters(summary: Summary) -> dict[str, Figure]:
     return figures
 
 
-def draw_curves(axes: Axes, rows: Rows) -> None:
-    for n, row in enumerate(rows):
-        curves = np.array([[np.mean(after) for after in run["accuracy"]] for run in row["runs"]])
-        tasks, mean, colour = [len(after) for after in row["runs"][0]["accuracy"]], curves.mean(0), COLOURS[n % 8]
-        axes.plot(tasks, mean, markersize=3, **_style(n))
-        if len(curves) > 1:
-            spread = curves.std(0, ddof=1)
-            axes.fill_between(tasks, mean - spread, mean + spread, color=colour, alpha=0.15, linewidth=0)
-    axes.set(xlabel="Tasks learned", ylabel="Average accuracy so far (%)")
+def _draw_lines(axes: Axes, lines: dict[str, Points]) -> list[Any]:
+    """The mean of the values at each place, in a band of one standard deviation."""
+    drawn = []
+    for number, points in enumerate(lines.values()):
+        values = defaultdict(list)
+        for place, value in sorted(point for point in points if point[1] is not None):
+            values[place].append(value)
+        mean = np.array([np.mean(each) for each in values.values()])
+        spread = np.array([np.std(each, ddof=1) if len(each) > 1 else 0 for each in values.values()])
+        drawn += axes.plot(list(values), mean, linewidth=1, markersize=4 if len(values) < 40 else 0, **_style(number))
+        axes.fill_between(list(values), mean - spread, mean + spread, color=COLOURS[number % 8], alpha=0.15, lw=0)
+    return drawn
+
+
+def _across_tasks(axes: Axes, lines: dict[str, Points], label: str) -> None:
+    _legend(axes, _draw_lines(axes, lines), list(lines))
+    axes.set(xlabel="Tasks learned", ylabel=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _legend(axes, axes.lines, [row["name"] for row in rows])
 
 
 def data_title(row: dict[str, Any]) -> str:
@@ -146,7 +155,9 @@ def over_tasks(summary: Summary, name: str = "tasks") -> dict[str, Figure]:
     height = max(3.4, 0.8 + 0.18 * max(map(len, panels.values())))  # room for the longest legend
     figure, axes = canvas(finished(summary), 7.5, 0.3 + height * len(panels), down=len(panels))
     for [panel], (data, rows) in zip(axes, panels.items(), strict=True):
-        draw_curves(panel, rows)
+        after_each = {row["name"]: [after for run in row["runs"] for after in run["accuracy"]] for row in rows}
+        lines = {name: [(len(after), np.mean(after)) for after in tests] for name, tests in after_each.items()}
+        _across_tasks(panel, lines, "Average accuracy so far (%)")
         panel.set_title(data)
     return {name: figure}
 
@@ -203,21 +214,13 @@ def curves(summary: Summary) -> dict[str, Figure]:
     rows, figures = finished(summary), {}
     names = list(dict.fromkeys(name for row in rows for run in row["runs"] for name in run["curves"]))
     for name in names:
-        lines: dict[str, dict[float, list[float]]] = {}
-        for row in rows:
-            for position, value in (point for run in row["runs"] for point in run["curves"].get(name, [])):
-                lines.setdefault(row["name"], {}).setdefault(position, []).append(np.nan if value is None else value)
-        if max(map(len, lines.values()), default=0) < 2:
-            continue
-        figure, [[axes]] = canvas([row for row in rows if row["name"] in lines], 7.5, max(3.4, 0.8 + 0.18 * len(lines)))
-        for n, points in enumerate(lines.values()):
-            x, means = sorted(points), [np.mean(points[at]) for at in sorted(points)]
-            axes.plot(x, means, linewidth=1, markersize=3 if len(x) < 40 else 0, **_style(n))
-        loss = name == "epoch_loss"
-        axes.set(xlabel="Tasks learned", ylabel="Mean training loss of an epoch" if loss else name, xlim=(0, None))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        _legend(axes, axes.lines, list(lines))
-        figures["loss" if loss else f"curve-{_file_part(name, names)}"] = figure
+        lines = {row["name"]: [point for run in row["runs"] for point in run["curves"].get(name, [])] for row in rows}
+        lines = {row: points for row, points in lines.items() if len({place for place, _ in points}) > 1}
+        if lines:
+            shown, loss = [row for row in rows if row["name"] in lines], name == "epoch_loss"
+            figure, [[axes]] = canvas(shown, 7.5, max(3.4, 0.8 + 0.18 * len(lines)))
+            _across_tasks(axes, lines, "Mean training loss of an epoch" if loss else name)
+            figures["loss" if loss else f"curve-{_file_part(name, names)}"] = figure
     return figures
 
 
@@ -275,17 +278,9 @@ def describe_node(nodes: Rows, node: int) -> str:
     return f"task {node + 1} ({ratios[parent]:.2f})" if parent >= 0 else f"task {node + 1} (lowest {min(ratios):.2f})"
 
 
-def tree_text(nodes: Rows) -> str:
-    lines = ["  " * depth + describe_node(nodes, node) for node, depth in walk(nodes)]
-    if scored := {t: node["entropy_ratios"] for t, node in enumerate(nodes, 1) if node["entropy_ratios"]}:
-        lines += ["", "The entropy ratio of each earlier head, from task 1 on, on the images of"]
-        lines += [f"task {t}: " + " ".join(f"{r:.3f}" for r in ratios) for t, ratios in scored.items()]
-    return "\n".join(lines) + "\n"
-
-
-def grown_trees(summary: Summary) -> dict[str, Figure | str]:
-    """Figure 2: the tree of each row's first seed, as a picture and as text."""
-    figures: dict[str, Figure | str] = {}
+def grown_trees(summary: Summary) -> dict[str, Figure]:
+    """Figure 2: the tree of each row's first seed."""
+    figures: dict[str, Figure] = {}
     for row in finished(summary):
         if not (nodes := row["runs"][0].get("tree")):
             continue
@@ -301,14 +296,11 @@ def grown_trees(summary: Summary) -> dict[str, Figure | str]:
         key = "\nIn brackets: the parent's entropy ratio" if any(node["entropy_ratios"] for node in nodes) else ""
         axes.set_title(f"{row['name']}, seed {row['runs'][0]['seed']}{key}", fontsize=9)
         axes.set_axis_off()
-        name = "fig2-" + _file_part(row["name"], [other["name"] for other in summary["rows"]])
-        figures |= {name: figure, f"{name}.txt": f"{row['name']}\n{'; '.join(row['departures'])}\n{tree_text(nodes)}"}
+        figures["fig2-" + _file_part(row["name"], [other["name"] for other in summary["rows"]])] = figure
     return figures
 
 
-def write(
-    makers: Sequence[Callable], summary: Summary, out: Path, formats: Sequence[str] = ("png", "pdf")
-) -> list[str]:
+def write(makers: Sequence[Any], summary: Summary, out: Path, formats: Sequence[str] = ("png", "pdf")) -> list[str]:
     """Save each figure in every format. Returns the names of the files."""
     names, stems = [], set()
     with matplotlib.rc_context(STYLE):
@@ -317,10 +309,6 @@ def write(
             while stem.casefold() in stems:  # two makers may give one name
                 stem += "-2"
             stems.add(stem.casefold())
-            if isinstance(figure, str):
-                store.write(out / stem, figure.encode(errors="replace"), durable=False)
-                names.append(stem)
-                continue
             figure.set_dpi(160)  # before it is measured, since the width of text depends on it
             figure.draw_without_rendering()  # laid out once for all formats, with room for whatever sticks out
             figure.set_layout_engine(None)

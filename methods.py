@@ -396,9 +396,9 @@ class AGEM(Memory):
         if not len(self._buffer):
             return super().backward(batch)
         drawn = batch.origin.choice.get("reference") if batch.origin else None
-        super().backward(
-            self._buffer.recall(self._references(1)[0].to(run.hardware.device) if drawn is None else drawn)
-        )
+        if drawn is None:  # A subclass has made this batch.
+            drawn = self._references(1)[0].to(run.hardware.device)
+        super().backward(self._buffer.recall(drawn))
         reference, referred = flat_gradient(run.parameters), [p.grad is not None for p in run.parameters]
         for parameter in run.parameters:
             parameter.grad = None
@@ -520,10 +520,10 @@ class GrowTree(FitDiscriminant):
     def make_batch(self, examples: Examples, choice: Choice) -> Batch:
         if self.inputs is None:
             return super().make_batch(examples, choice)
-        own: Choice = {name: self.run.hardware.shard(choice[name]) for name in ("index", "mirrored") if name in choice}
+        own = self.run.feed.own_part(choice)
         x = _look_up(self.inputs, own).permute(0, 3, 1, 2).contiguous(memory_format=self.run.feed.layout)
         y = examples.labels[own["index"]]
-        return Batch(x, y, examples.heads, len(choice["index"]), Origin(examples, choice | own, x, y))
+        return Batch(x, y, examples.heads, len(choice["index"]), Origin(examples, own, x, y))
 
     def loss(self, batch: Batch) -> Tensor:
         tree = self.run.net

@@ -1,11 +1,10 @@
-"""Make docs/results.md, docs/commands.md and the figures from the run records in docs/records.
+"""Make docs/results.md and its figures from the run records in docs/records.
 
 python publish.py         # from the records that are there
 python publish.py runs    # after adding those in runs/ that belong on the page
 """
 
 import importlib
-import re
 import shlex
 import shutil
 import sys
@@ -19,14 +18,12 @@ from tabulate import tabulate
 
 import figures
 from common import Summary, Table
-from continual_tables.storage import identity, keys, store
-from continual_tables.tables import flags, plan, report
-from continual_tables.tables.plan import Entry
+from continual_tables.storage import identity, store
+from continual_tables.tables import flags, history, plan, report
 from continual_tables.tables.sheets import escape_markdown
-from continual_tables.tables.summary import LABELS, by_seed, summarise
+from continual_tables.tables.summary import LABELS, summarise
 
-ROOT = Path(__file__).parent
-DOCS = ROOT / "docs"
+DOCS = Path(__file__).parent / "docs"
 OTHER_WEIGHTS = ["--weights", "timm/resnet18.a1_in1k"]
 VERSIONS = {"timm": "1.0.29"}  # A key has this version, and the page must not depend on the installed one.
 
@@ -60,36 +57,25 @@ SECTIONS = [
 INTRODUCTION = """# Results
 
 {rows} published rows and {claims} claims have run. `python publish.py` makes this page from the {count} run records in
-[records](records). The manual has [the commands and the rows not run](commands.md), and explains the
-[verdicts](runs.md#verdicts), [our readings of the papers](protocol.md) and [the rows that miss](misses.md).
-"""
-COMMANDS = """# Commands
+[records](records), and `python publish.py runs` adds yours. The manual explains the [verdicts](runs.md#verdicts),
+[our readings of the papers](protocol.md) and [the rows that miss](misses.md).
 
-What made each of the [results](results.md), and the rows that have not run. To add yours, run a command and then
-`python publish.py runs`. Times are by the clock, and leave out failed runs. Runs on a GPU shared it with up to thirty
-others, and runs on a CPU often shared a core, so a run alone is faster.
-Joint accuracy takes a second run, which the commands of Tables 4 and 5 also train; the results have a dash where it has
-not run.
-"""
+Each table has the command that trains its rows. A row whose notes say bf16 also needs `--mixed_precision bf16` after
+`accelerate launch`. A record names its threads. Joint accuracy takes a second run, and is a dash without it.
+
+## Every claim
+
+The size is in points, as the mean ± standard deviation of the difference between two rows, seed by seed."""
 
 
 class Section(NamedTuple):
     table: Table
     given: list[str]  # its flags
-    planned: list[Entry]
+    planned: list[plan.Entry]
 
     @property
-    def ran(self) -> list[Entry]:
-        return [entry for entry in self.planned if entry.every_record]
-
-    @property
-    def records(self) -> list[store.Record]:
-        return [record for entry in self.planned for record in entry.every_record]
-
-    @property
-    def heading(self) -> str:
-        title = escape_markdown(self.table.title.rstrip("."))
-        return f"{title} (`{shlex.join(self.given)}`)" if self.given else title
+    def records(self) -> set[str]:
+        return {record["id"] for entry in self.planned for record in entry.every_record}
 
 
 def sections(records: Path) -> list[Section]:
@@ -100,12 +86,12 @@ def sections(records: Path) -> list[Section]:
         table = importlib.import_module(f"exp_{name}").TABLE
         with patch.dict(identity.ASSUMED, VERSIONS):
             planned = plan.entries(table, flags.parse(table, given))
-        plan.collect(planned, paths)
+        history.collect(planned, paths)
         found.append(Section(table, given, changed_rows(table, planned) if given else planned))
     return found
 
 
-def changed_rows(table: Table, planned: list[Entry]) -> list[Entry]:
+def changed_rows(table: Table, planned: list[plan.Entry]) -> list[plan.Entry]:
     """The rows that a section's flags change, and those that a claim sets against one of them that has run."""
     ran = {entry.row.name for entry in planned if entry.departures and entry.every_record}
     pairs = [{claim.lower, claim.higher} for claim in table.claims]
@@ -113,38 +99,14 @@ def changed_rows(table: Table, planned: list[Entry]) -> list[Entry]:
     return [entry for entry in planned if entry.departures or entry.row.name in compared]
 
 
-def launch(table: Table, given: Sequence[str], precision: str = "fp32", compiler: str = "") -> str:
-    mixed = [] if precision == "fp32" else ["--mixed_precision", precision]
-    compiled = ["--dynamo_backend", compiler] if compiler else []
-    return shlex.join(["accelerate", "launch", *mixed, *compiled, Path(table.script).name, *given])
-
-
-def commands(table: Table, given: list[str], ran: list[Entry]) -> list[str]:
-    """What trains these very runs: a command for each precision, compiler, thread count and set of seeds."""
-    rows: dict[tuple[str, ...], list[str]] = {}
-    for entry in ran:
-        runs = [((r["precision"], r["compiler"] or "", str(r["threads"])), r["seed"]) for r in entry.every_record]
-        for how in sorted({how for how, _ in runs}):
-            seeds = sorted({seed for its, seed in runs if its == how})
-            rows.setdefault((*how, *map(str, seeds)), []).append(entry.row.name)
-    kept = flags.without(given, ["--rows"])
-    return [
-        launch(table, [*kept, "--threads", threads, "--seeds", *seeds, "--rows", *names], precision, compiler)
-        for (precision, compiler, threads, *seeds), names in rows.items()
-    ]
-
-
 def _claims(section: Section, summary: Summary) -> list[list[str]]:
     """Every claim at the protocol, and those that have run off it."""
-    anchor = re.sub(r"[^\w -]", "", section.heading).lower().replace(" ", "-")  # GitHub's rule
-    name = f"`{shlex.join([section.table.name, *section.given[:2]])}`"
-    where, lines = f"[{name}](#{anchor})" if section.ran else name, []
+    where, lines = f"`{shlex.join([section.table.name, *section.given[:2]])}`", []
     for claim in summary["claims"]:
         if claim["seeds"] or not section.given:
-            metric = LABELS.get(claim["metric"], claim["metric"]).lower()
-            size = f"{report.show(claim['difference'])} in {metric}" if claim["seeds"] else "-"
-            verdict = claim["verdict"].removesuffix(" (one seed)")
-            lines.append([escape_markdown(claim["text"]), where, verdict, size, str(claim["seeds"])])
+            size = f"{report.show(claim['difference'])} in {LABELS.get(claim['metric'], claim['metric']).lower()}"
+            verdict, seeds = claim["verdict"].removesuffix(" (one seed)"), claim["seeds"]
+            lines.append([escape_markdown(claim["text"]), where, verdict, size if seeds else "-", str(seeds)])
     return lines
 
 
@@ -165,40 +127,25 @@ def _against_published(summary: Summary) -> dict[str, Figure]:
 
 
 def _paragraphs(section: Section, pictures: Path) -> list[str]:
-    summary = summarise(section.table, section.ran)
-    stem = "-".join([section.table.name, *map(figures.slug, section.given[-1:])])
-    makers = section.table.figures if len(section.ran) > 1 else []  # One row leaves nothing to compare.
-    drawn = figures.write(makers, summary | {"name": stem}, pictures, ["png"])
-    parts = [f"## {section.heading}", report.as_markdown(summary, report.sheet(summary))]
-    values = {row["name"]: by_seed(row, "average_accuracy").values() for row in summary["rows"]}
-    if each := [f"{name}: {', '.join(f'{v:.1f}' for v in seeds)}." for name, seeds in values.items() if len(seeds) > 1]:
-        parts.append(escape_markdown(" ".join(["Average accuracy, seed by seed.", *each])))
-    return [*parts, *(f"![{name}](figures/{name})" for name in drawn if name.endswith(".png"))]
+    table, given, planned = section
+    parts = [f"## {escape_markdown(table.title.rstrip('.'))}" + (f" (`{shlex.join(given)}`)" if given else "")]
+    parts.append(f"```sh\n{shlex.join(['accelerate', 'launch', Path(table.script).name, *given])}\n```")
+    if ran := [entry for entry in planned if entry.every_record]:
+        summary = summarise(table, ran) | {"name": "-".join([table.name, *map(figures.slug, given[-1:])])}
+        machines = sorted({record["hardware"] for entry in ran for record in entry.every_record})
+        parts += [report.as_markdown(summary | {"differing": {}}), escape_markdown(f"Run on: {'; '.join(machines)}.")]
+        drawn = figures.write(table.figures if len(ran) > 1 else [], summary, pictures, ["png"])
+        parts += [f"![{name}](figures/{name})" for name in drawn if name.endswith(".png")]
+    if not given and (waiting := [entry.row.name for entry in planned if not entry.every_record]):
+        parts.append(escape_markdown(f"Not run: {'; '.join(waiting)}."))
+    return parts
 
 
-def commands_page(shown: list[Section]) -> str:
-    parts = [COMMANDS.strip()]
-    for section in shown:
-        parts.append(f"## {section.heading}")
-        if section.records:
-            machines = escape_markdown("; ".join(sorted({record["hardware"] for record in section.records})))
-            minutes = sum(record["seconds"] for record in section.records if record["status"] == "done") / 60
-            parts.append(f"These runs took {minutes:.0f} min on {machines}:" if minutes else f"On {machines}:")
-            parts.append("\n".join(["```sh", *commands(section.table, section.given, section.ran), "```"]))
-        waiting = [f"`{shlex.quote(entry.row.name)}`" for entry in section.planned if not entry.every_record]
-        if waiting and not section.given:
-            parts.append(f"Not run. Put a name after `{launch(section.table, ['--rows'])}`: {', '.join(waiting)}.")
-    return "\n\n".join(parts) + "\n"
-
-
-def shown_sections() -> list[Section]:
-    return [section for section in sections(DOCS / "records") if section.ran or not section.given]
-
-
-def results_page(shown: list[Section], pictures: Path) -> tuple[str, set[str]]:
+def results_page(pictures: Path) -> tuple[str, set[str]]:
     """The page, and the names of the records behind it."""
+    shown = [section for section in sections(DOCS / "records") if section.records or not section.given]
     found = [(section, summarise(section.table, section.planned)) for section in shown]
-    used = {record["id"] for section in shown for record in section.records}
+    used = {name for section in shown for name in section.records}
     plain = [summary for section, summary in found if not section.given]
     published = [row | {"where": summary["name"]} for summary in plain for row in summary["rows"] if row["published"]]
     distinct = {row["runs"][0]["id"]: row for row in reversed(published) if row["runs"]}  # Tables share runs.
@@ -208,16 +155,12 @@ def results_page(shown: list[Section], pictures: Path) -> tuple[str, set[str]]:
     claims_run = f"{sum(bool(claim['seeds']) for claim in claims)} of {len(claims)}"
     run_first = sorted((line for each in found for line in _claims(*each)), key=lambda line: line[-1] == "0")
     parts = [
-        INTRODUCTION.format(count=len(used), rows=rows_run, claims=claims_run).strip(),
-        "## Every claim",
-        "The size is in points, as the mean ± standard deviation of the difference between two rows, seed by seed.",
+        INTRODUCTION.format(count=len(used), rows=rows_run, claims=claims_run),
         tabulate(run_first, ["Claim", "Table", "Verdict", "Size", "Seeds"], "github", disable_numparse=True),
         "## Ours against the published accuracy",
         f"![Ours and the published average accuracy, for every row that has run](figures/{picture})",
+        *(paragraph for section in shown for paragraph in _paragraphs(section, pictures)),
     ]
-    for section in shown:
-        if section.ran:
-            parts += _paragraphs(section, pictures)
     return "\n\n".join(parts) + "\n", used
 
 
@@ -225,17 +168,13 @@ def main(outs: Sequence[str]) -> None:
     for out in outs:
         if not (records := Path(out) / "records").is_dir():
             sys.exit(f"Error: {records} is not a folder. Name the folder that a script was given as --out.")
-        for record in (record for section in sections(records) for record in section.records):
-            shutil.copy(records / f"{record['id']}.json", DOCS / "records")
-        if keys.read_pairs(adopted := Path(out) / "same.txt"):
-            print(f"Note: the runs that {adopted} lists as taken up by --adopt stay off the page. See docs/edits.md.")
+        for name in {name for section in sections(records) for name in section.records}:
+            shutil.copy(records / f"{name}.json", DOCS / "records")
     shutil.rmtree(DOCS / "figures", ignore_errors=True)
     (DOCS / "figures").mkdir()
-    shown = shown_sections()
-    text, used = results_page(shown, DOCS / "figures")
+    text, used = results_page(DOCS / "figures")
     (DOCS / "results.md").write_text(text, encoding="utf-8")
-    (DOCS / "commands.md").write_text(commands_page(shown), encoding="utf-8")
-    print(f"Wrote {DOCS / 'results.md'} and commands.md from {len(used)} records.")
+    print(f"Wrote {DOCS / 'results.md'} from {len(used)} records. Runs that were taken up by --adopt stay off it.")
     for path in sorted((DOCS / "records").glob("*.json")):
         if path.stem not in used:
             print(f"Not on the page, as its code has changed or a newer record replaces it: {path}")

@@ -59,12 +59,12 @@ def digests(known: dict[str, str]) -> dict[str, str]:
 def shipped_rows() -> dict[str, common.Row]:
     tables = [importlib.import_module(script.stem).TABLE for script in sorted(Path.cwd().glob("exp_*.py"))]
     rows = [(table.name, plan.variants(table, own)) for table in tables for own in table.rows]
-    return {f"{script}: {row.name}, {kind}": row for script, variants in rows for kind, row in variants.items()}
+    return {f"{script}: {row.name}, {kind}": row for script, variants in rows for kind, (row, _) in variants.items()}
 
 
 def kinds_of_row() -> list[str]:
     """The cheapest shipped row of each model's variant, and of each method in each scenario and with each optimiser."""
-    found: dict[str, tuple[int, str]] = {}
+    found: dict[str, tuple[float, str]] = {}
     for name, row in shipped_rows().items():
         model, method, stream = (getattr(x, "func", x).__name__ for x in (row.model, row.method, row.benchmark.stream))
         options = sorted((n, v) for n, v in getattr(row.model, "keywords", {}).items() if isinstance(v, bool | str))

@@ -72,9 +72,8 @@ def _task_of(images: Any, labels: Any, side: int) -> tuple[Split, list[str]]:
         names, (stored, found, hashes) = in_order(folder.classes), folder.splits[0]
         order = torch.from_numpy(np.lexsort((hashes, found)))  # File names change no result.
         targets = torch.tensor([names.index(name) for name in folder.classes])[found]
-        return Split(
-            torch.from_numpy(stored) if stored.ndim > 1 else stored, order, targets[order], folder.ranges
-        ), names
+        images = torch.from_numpy(stored) if stored.ndim > 1 else stored
+        return Split(images, order, targets[order], folder.ranges), names
     pixels, targets = _as_pixels(images, side), torch.as_tensor(labels).cpu()
     classes = targets.unique().tolist()
     if targets.shape != (len(pixels),) or len(classes) < 2 or classes != list(range(len(classes))):
@@ -100,9 +99,8 @@ def grow(
     """Learn one more task, from a folder of class folders or from images with labels from 0. Returns its number."""
     (split, names), number, earlier = _task_of(images, labels, tree.shape[1]), len(tree.nodes), _names(tree)
     task = Task(split, split[:1], names=tuple(names), head=number, flip=flip)
-    run = Run(
-        tree, [task], replace(TREE_CIFAR100, shape=tree.shape), training, derive_seed(seed, number), _hardware_of(tree)
-    )
+    benchmark = replace(TREE_CIFAR100, shape=tree.shape)
+    run = Run(tree, [task], benchmark, training, derive_seed(seed, number), _hardware_of(tree))
     before = {name: value.clone() for name, value in tree.lda.state_dict().items()}
     backbone = {name: value.clone() for name, value in tree.backbone.state_dict().items()}
     try:
@@ -156,9 +154,8 @@ def save(tree: Tree, path: str | Path) -> None:
     tensors = {name: value.cpu().contiguous() for name, value in tree.state_dict().items()}
     more = {"shrinkage": tree.lda.shrinkage, "pretrained": tree.pretrained}
     options = json.dumps({name: getattr(tree, name) for name in OPTIONS} | more)
-    networks.write(
-        Path(path), tensors, {"tree_format": str(FORMAT), "options": options, "sha256": _checksum(tensors, options)}
-    )
+    metadata = {"tree_format": str(FORMAT), "options": options, "sha256": _checksum(tensors, options)}
+    networks.write(Path(path), tensors, metadata)
 
 
 def load(path: str | Path) -> Tree:

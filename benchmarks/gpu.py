@@ -91,9 +91,10 @@ def check(folder: Path) -> list[list[str]]:
 def timings(row: Row, hardware: Hardware, folder: Path) -> list[str]:
     """Milliseconds a step."""
     benchmark, count = row.benchmark, row.benchmark.train_per_class or 0
-    steps = (benchmark.tasks or 0) * row.training.epochs * common.count_steps(5 * count, row.training.batch_size)
+    each_epoch = common.count_steps(5 * count, row.training.batch_size)
+    steps = benchmark.classes // 5 * row.training.epochs * each_epoch
     launch([row], folder, seeds=0, tasks=1, epochs=1)  # This loads the kernels.
-    plain = launch([row], folder, seeds=0, tasks=1, no_graphs=True) * (benchmark.tasks or 0) / steps
+    plain = launch([row], folder, seeds=0, tasks=1, epochs=2, no_graphs=True) / (2 * each_epoch)
     ours = [launch([row], folder, seeds=seeds) / steps / len(seeds) for seeds in ([0], range(1, 6))]
     if not importlib.util.find_spec("avalanche"):
         return [row.name, "-", *(f"{1000 * seconds:.3f}" for seconds in (plain, *ours))]
@@ -112,15 +113,15 @@ def main() -> int:
         return 2
     print(f"{launcher.name_of(hardware.device)}, torch {torch.__version__}\n")
     with tempfile.TemporaryDirectory() as folder:
-        found, lines = check(Path(folder)), []
+        found = check(Path(folder))
         print(tabulate(found, ["Method", "Replayed", "With graphs", "And in company"], "github"), flush=True)
+        print("\n| Milliseconds a step | Avalanche | --no-graphs | One run | Five seeds |\n|---|---|---|---|---|")
         for row in select(exp_table1.ROWS, ["CNN x1"] if on_cpu else list(TIMED)):
-            sizes = (2, 4, 4) if on_cpu else (TIMED[row.name], 500, 100)
-            benchmark = replace(row.benchmark, datasets=("generated",), tasks=sizes[0])
-            benchmark = replace(benchmark, train_per_class=sizes[1], test_per_class=sizes[2])
-            lines.append(timings(replace(row, benchmark=benchmark), hardware, Path(folder, "timed")))
-    headers = ["Milliseconds a step", "Avalanche", "--no-graphs", "One run", "Five seeds"]
-    print(f"\n{tabulate(lines, headers, 'github', disable_numparse=True)}")
+            tasks, trained, tested = (2, 4, 4) if on_cpu else (TIMED[row.name], 500, 100)
+            benchmark = replace(row.benchmark, datasets=("generated",), classes=5 * tasks)
+            benchmark = replace(benchmark, train_per_class=trained, test_per_class=tested)
+            cells = timings(replace(row, benchmark=benchmark), hardware, Path(folder, "timed"))
+            print(f"| {' | '.join(cells)} |", flush=True)
     return int("FAILED" in str(found))
 
 

@@ -2,12 +2,11 @@
 
 import difflib
 import inspect
-import math
 import numbers
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from types import FunctionType
+from types import FunctionType, NoneType
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from continual_tables.storage.syntax import is_shared, unbind
 
 _COUNTS = ("batch_size", "classes", "classes_per_task", "first_task", "tasks", "train_per_class", "test_per_class")
 _AMOUNTS = ("lr", "lr_decay", "momentum", "weight_decay", "clip")
-_LARGEST_COUNT, _LARGEST_RATE, _LARGEST_SIDE = 2**62, 1e38, 4096
+_LARGEST_SIDE = 4096
 _GENERATED_IMAGES = 1_000_000  # 3 GB
 
 
@@ -36,16 +35,11 @@ def naming(row: Any) -> Iterator[None]:
         raise InputError(f'Row "{row.name}": {error}') from None
 
 
-def _check_kind(what: str, value: object, kind: str, remedy: str) -> None:
-    if kind not in (base.__name__ for base in type(value).__mro__):
-        raise InputError(f"its {what} is a {type(value).__name__}, not a {kind}. {remedy}")
-
-
-def _check_number(name: str, value: Any, whole: bool, least: float) -> None:
-    kind = numbers.Integral if whole else numbers.Real
-    if not (isinstance(value, kind) and least <= value < (_LARGEST_COUNT if whole else _LARGEST_RATE)):  # type: ignore[operator]
-        wanted = f"{'a whole' if whole else 'a'} number from {least} up, of a sensible size"
-        raise InputError(f"{name} is {value!r}. Make it {wanted}.")
+def check_number(name: str, value: Any, whole: bool, least: float, most: float | None = None) -> None:
+    kind: Any = numbers.Integral if whole else numbers.Real
+    most = most or (2**31 if whole else 1e38)
+    if not (isinstance(value, kind) and least <= value <= most):
+        raise InputError(f"{name} is {value!r}. Make it {'a whole' if whole else 'a'} number from {least} to {most:g}.")
 
 
 def _check_call(what: str, thing: Callable[..., Any], *arguments: object, **given: object) -> None:
@@ -57,7 +51,7 @@ def _check_call(what: str, thing: Callable[..., Any], *arguments: object, **give
         return
     name, known = getattr(function, "__name__", what), list(signature.parameters)[len(arguments) + len(bound) :]
     try:
-        signature.bind_partial(*bound, *arguments, **keywords | given)
+        signature.bind_partial(*bound, *arguments, **keywords | given)  # This names a misspelt keyword first.
         signature.bind(*bound, *arguments, **keywords | given)
     except TypeError as error:
         takes = f"Its keywords are {', '.join(known)}; give them with functools.partial." if known else ""
@@ -66,7 +60,7 @@ def _check_call(what: str, thing: Callable[..., Any], *arguments: object, **give
     for key, value in keywords.items():
         hint = signature.parameters[key].annotation if is_shared(function) and key in signature.parameters else None
         if hint in (int, float) or (hint == int | None and value is not None):
-            _check_number(f"{name}'s {key}", value, hint is not float, least=int(hint is not float))
+            check_number(f"{name}'s {key}", value, hint is not float, least=int(hint is not float))
 
 
 def _check_form(row: Any) -> None:
@@ -78,10 +72,10 @@ def _check_form(row: Any) -> None:
                 f"its model is a {type(row.model).__name__} that is already built. Give a function of (shape, heads) "
                 "that builds one, as in lambda shape, heads: classifier(nn.Sequential(...), shape, heads)."
             )
-        _check_kind("training", row.training, "Training", order)
-        _check_kind("benchmark", row.benchmark, "Benchmark", order)
-        if row.published is not None:
-            _check_kind("published", row.published, "Published", order)
+        for name in ("training", "benchmark", "published"):
+            kind = type(getattr(row, name))
+            if name.title() not in (base.__name__ for base in kind.__mro__) and (name, kind) != ("published", NoneType):
+                raise InputError(f"its {name} is a {kind.__name__}, not a {name.title()}. {order}")
         if not callable(row.method):
             raise InputError("its method cannot be called. Give the class itself, or a functools.partial of it.")
         if isinstance(row.benchmark.datasets, str):
@@ -95,7 +89,8 @@ def check_row(row: Any) -> None:
         settings = vars(row.training) | vars(row.benchmark)
         for name in (*_COUNTS, *_AMOUNTS, "epochs", "crop_padding"):
             if settings[name] is not None:
-                _check_number(name, settings[name], name not in _AMOUNTS, least=int(name in _COUNTS))
+                check_number(name, settings[name], name not in _AMOUNTS, least=int(name in _COUNTS))
+        check_number("lr_decay", row.training.lr_decay, whole=False, least=0, most=10)
         choose("optimizer", row.training.optimizer, dict.fromkeys(["sgd", "adam", "adamw"]))
         choose("scenario", row.benchmark.scenario, dict.fromkeys(["task", "domain", "class"]))
         choose("interpolation", row.benchmark.interpolation, dict.fromkeys(["bilinear", "bicubic"]))
@@ -124,9 +119,8 @@ def check_network(net: object) -> None:
 
 def check_pairing(method: Any, options: dict[str, Any], net: type, scenario: str) -> None:
     """Refuse a method and a network of ours that do not go together. A user's own are let through."""
-    nets, methods = (
-        {base.__name__ for base in getattr(kind, "__mro__", ()) if is_shared(base)} for kind in (net, method)
-    )
+    nets = {base.__name__ for base in net.__mro__ if is_shared(base)}
+    methods = {base.__name__ for base in getattr(method, "__mro__", ()) if is_shared(base)}
     name, its_net, attach = getattr(method, "__name__", ""), net.__name__, options.get("attach", "entropy")
     if "Grow" in methods and not hasattr(net, "grow"):
         raise InputError(f"{name} needs a network that grows, such as PNN or Tree. Change the model or the method.")
@@ -168,13 +162,9 @@ def check_task(task: Any, number: int, side: int) -> None:
             )
 
 
-def check_stream(row: Any, tasks: int, heads: Sequence[int]) -> None:
-    if row.benchmark.scenario != "class" and min(heads) == 1:
-        raise InputError(
-            'a head of one class is always right. Give each task more classes, or use the scenario "class".'
-        )
-    if row.training.lr_decay > 1 and (tasks - 1) * math.log(row.training.lr_decay) > math.log(_LARGEST_RATE):
-        raise InputError(f"lr_decay {row.training.lr_decay:g} makes the rate overflow by task {tasks}. Lower it.")
+def check_heads(scenario: str, heads: Sequence[int]) -> None:
+    if scenario != "class" and min(heads) == 1:
+        raise InputError('a head of one class is always right. Give a task more classes, or use the scenario "class".')
 
 
 def check_table(table: Any, metrics: Collection[str], reserved: Collection[str]) -> list[str]:
@@ -191,7 +181,7 @@ def check_table(table: Any, metrics: Collection[str], reserved: Collection[str])
             raise InputError(f"The name {name!r} of a measure or column is taken. Choose another.")
     for measure in table.measures:
         if measure.every is not None:
-            _check_number(f"`every` of the measure {measure.name!r}", measure.every, whole=True, least=1)
+            check_number(f"`every` of the measure {measure.name!r}", measure.every, whole=True, least=1)
     for column in table.columns:
         if isinstance(column, str) and column not in (*metrics, "features"):
             raise InputError(f"There is no column {column!r}. Use a Column, or one of features, {', '.join(metrics)}.")

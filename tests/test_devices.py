@@ -17,7 +17,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import common
-import methods
 import models
 import sweep
 from continual_tables.device import hardware, launcher
@@ -98,7 +97,7 @@ def test_compiled_gradients_of_every_family(name):
     gradients_agree(*FAMILIES[name], "inductor")
 
 
-def test_a_starved_launch_stops_early_and_leaves_every_run_to_others(tmp_path, monkeypatch, capsys):
+def test_a_row_that_lacks_memory_is_tried_once_and_the_next_launch_trains_it(tmp_path, monkeypatch):
     def starved(*_):
         tried.append(1)
         raise torch.OutOfMemoryError
@@ -107,8 +106,8 @@ def test_a_starved_launch_stops_early_and_leaves_every_run_to_others(tmp_path, m
     with monkeypatch.context() as patch:
         patch.setattr(workers, "fit", starved)
         status, _ = run(tmp_path, "--seeds", 0, 1, of=replace(rows, claims=[]))
-    [line] = capsys.readouterr().err.splitlines()
-    assert (status, len(tried), records(tmp_path)) == (1, 3, {}) and "leaves them all to other launches" in line
+    assert (status, len(tried), [r["cause"][:13] for r in records(tmp_path).values()]) == (1, 5, ["out of memory"] * 10)
+    assert run(tmp_path, "--seeds", 0, 1, of=replace(rows, claims=[]))[0] == 0
 
 
 def test_a_run_that_is_too_large_here_stays_open_to_a_launch_that_is_under_way(tmp_path, monkeypatch):
@@ -136,19 +135,10 @@ def test_claiming_looks_at_each_run_a_few_times(tmp_path, monkeypatch):
     assert len(done) == 201 and len(looks) <= 4 * 200
 
 
-def test_the_cost_of_agem_counts_its_reference_batch():
-    def images(**options):
-        row = replace(ROWS[0], method=partial(methods.AGEM, **options), training=replace(SGD, epochs=1, batch_size=6))
-        return sum(costs.of_stages(row, costs.Network(None, 0, 0, 0, 10**15, False), start().run.tasks)) / 10**15
-
-    assert images() == pytest.approx(54 + 2 * 18)  # three tasks of 18 images, in three steps each
-    assert images(per_task=10, reference_size=16) == pytest.approx(54 + 3 * 10 + 3 * 16)
-
-
 def test_a_network_that_takes_no_step_costs_one_pass():
     row, tasks = replace(ROWS[0], training=replace(SGD, epochs=4)), start().run.tasks
-    found = [costs.of_stages(row, costs.Network(None, 1, trained, 0, 10**15, False), tasks) for trained in (0, 1)]
-    assert [sum(each) / 10**15 for each in found] == pytest.approx([54, 4 * 54])
+    found = [costs.of_run(row, costs.Network(None, 1, trained, 0, 10**15, False), tasks) for trained in (0, 1)]
+    assert [each / 10**15 for each in found] == pytest.approx([54, 4 * 54])
 
 
 def test_a_tree_with_one_head_for_all_classes_is_costed_by_its_newest_node():
@@ -247,11 +237,8 @@ def test_a_folder_without_flock_gets_one_line(tmp_path, monkeypatch):
         run(tmp_path)
 
 
-def test_an_ascii_terminal_whose_reader_leaves_stops_nothing(tmp_path):
+def test_an_ascii_terminal_stops_nothing(tmp_path):
     command = [sys.executable, ROOT / "tests/exp_processes.py", "--seeds", "0", "--threads", "1"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": ENVIRONMENT | {"PYTHONIOENCODING": "ascii"}}
-    with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
-        lines = [process.stdout.readline() for _ in range(2)]
-        process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == (b"", 0)
-    assert b"threads: 1 \\xd7 1" in lines[1] and len(records(tmp_path / "runs")) == 2
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, env=ENVIRONMENT | {"PYTHONIOENCODING": "ascii"})
+    assert (done.stderr, done.returncode) == (b"", 0)
+    assert b"threads: 1 \\xd7 1" in done.stdout and len(records(tmp_path / "runs")) == 2

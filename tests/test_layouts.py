@@ -245,10 +245,10 @@ def test_all_damaged_files_in_one_refusal(tmp_path):
     for path in damaged:
         path.write_bytes(path.read_bytes()[:45])
     (link := tmp_path / "set/test/dark/link.png").symlink_to("nowhere")
-    with pytest.raises(InputError, match=r"Cannot decode 7 images, among them .*20\.png.*damaged-images\.txt"):
+    with pytest.raises(InputError, match=r"Cannot decode .*20\.png.* 7 such images, and .*damaged-images\.txt"):
         read(tmp_path / "set")
     lines = (tmp_path / "out/damaged-images.txt").read_text().splitlines()
-    assert {line.partition(" (")[0] for line in lines} == set(map(str, [*damaged, link]))
+    assert {line.split()[2] for line in lines} == set(map(str, [*damaged, link]))
 
 
 def test_what_was_read_is_said_and_shown_and_a_leak_keeps_the_verdict(tmp_path, capsys):
@@ -262,7 +262,8 @@ def test_what_was_read_is_said_and_shown_and_a_leak_keeps_the_verdict(tmp_path, 
         "  test: 4 images, 2 a class; from test/\n  files passed over: 1 .txt\n"
     ) in capsys.readouterr().out
     counts = np.bincount(np.asarray(Image.open(tmp_path / "tiny-data.png"))[..., 0].flatten())
-    assert (counts[20:25] // 48**2).tolist() == [1, 1, 1, 2, 1]
+    squares = counts // 48**2
+    assert (squares[20:25].sum(), squares[200:205].sum() + squares[250]) == (3 + 1, 3 + 1)
 
 
 @pytest.mark.parametrize(

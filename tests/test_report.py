@@ -144,7 +144,23 @@ def test_a_tree_that_was_not_grown_by_entropy_promises_no_ratios():
     nodes = [{"parent": -1, "entropy_ratios": []}, {"parent": 0, "entropy_ratios": []}]
     row = {"name": "chain", "departures": [], "notes": [], "runs": [{"seed": 0, "tree": nodes}]}
     assert figures.grown_trees({"rows": [row]})["fig2-chain"].axes[0].get_title() == "chain, seed 0"
-    assert figures.tree_text(nodes) == "backbone\n  task 1\n    task 2\n"
+
+
+def test_a_tree_is_drawn_with_each_node_below_its_parent():
+    ratios = [[], [0.9], [0.25, 0.5]]
+    nodes = [{"parent": parent, "entropy_ratios": each} for parent, each in zip([-1, -1, 0], ratios, strict=True)]
+    row = {"name": "a", "departures": [], "notes": [], "runs": [{"seed": 0, "tree": nodes}]}
+    labels = {text.get_text(): text.xy for text in figures.grown_trees({"rows": [row]})["fig2-a"].axes[0].texts}
+    assert labels == {"backbone": (0, 0), "task 1": (1, 1), "task 3 (0.25)": (2, 2), "task 2 (lowest 0.90)": (1, 3)}
+
+
+def test_a_curve_is_the_mean_over_seeds_in_a_band_of_their_deviation():
+    runs = [{"accuracy": [[80], [40, 60]]}, {"accuracy": [[90], [60, 80]]}]
+    row = {"name": "a", "departures": [], "notes": [], "runs": runs, "settings": {"datasets": ["mnist"]}}
+    [axes] = figures.over_tasks({"rows": [row]})["tasks"].axes
+    band = axes.collections[0].get_paths()[0].vertices[:, 1]
+    assert axes.lines[0].get_xydata().tolist() == [[1, 85], [2, 60]]
+    assert (band.min(), band.max()) == pytest.approx((60 - stdev([50, 70]), 85 + stdev([80, 90])))
 
 
 def test_bn_drift_and_density_worked_by_hand():
@@ -154,17 +170,6 @@ def test_bn_drift_and_density_worked_by_hand():
     assert figures.density(np.array([-1.0, 1.0]), np.zeros(1))[0] == pytest.approx(
         math.exp(-0.5 / width**2) / width / math.sqrt(2 * math.pi)
     )
-
-
-def test_the_tree_as_text():
-    nodes = [
-        {"parent": -1, "entropy_ratios": []},
-        {"parent": -1, "entropy_ratios": [0.9]},
-        {"parent": 0, "entropy_ratios": [0.25, 0.5]},
-    ]
-    lines = figures.tree_text(nodes).splitlines()
-    assert lines[:4] == ["backbone", "  task 1", "    task 3 (0.25)", "  task 2 (lowest 0.90)"]
-    assert lines[-1] == "task 3: 0.250 0.500"
 
 
 @pytest.mark.parametrize(("freedom", "point"), [(1, 12.706), (2, 4.303), (10, 2.228), (30, 2.042), (1000, 1.962)])
@@ -179,11 +184,10 @@ def test_failed_and_unshared_seeds_are_said(tmp_path, capsys):
             store.write_record(tmp_path / "records" / name, record | {"status": "diverged", "cause": "diverged"})
     capsys.readouterr()
     summary = run(tmp_path, "--seeds", 0, 1, 2)[1]
-    said, ends = capsys.readouterr().out, [np.mean(each["accuracy"][-1]) for each in summary["rows"][1]["runs"]]
+    said = capsys.readouterr().out
     assert "Undecided: BN helps." in said and "Failed seeds of plain: 1." in said
     assert "Failed seeds of plain, left out: 1." in figures.bars(summary)["bars"].get_supxlabel()
-    assert "different class orders. Over the seeds that all have (0, 2)" in said
-    assert f"with BN {(ends[0] + ends[2]) / 2:.1f} /" in said
+    assert "The rows have different seeds" in said and summary["claims"][0]["seeds"] == 2
 
 
 def test_a_joint_row_is_drawn_without_its_forgetting(tmp_path):

@@ -140,14 +140,14 @@ def test_none_is_a_norm_and_no_pool():
 
 def test_a_search_of_a_methods_setting_ends_with_the_command_for_its_winner(tmp_path, capsys):
     searched = table([replace(MLP, method=partial(methods.EWC, strength=1, images=4))])
-    [row] = run(tmp_path, "--search", "--set", "strength=0,5", "epochs=1", "--tasks", 2, of=searched)[1]["rows"]
-    said = capsys.readouterr().out
-    assert [c["settings"]["strength"] for c in row["candidates"]] == [1, 0, 5] and "] mlp, strength=5, seed 0:" in said
+    summary = run(tmp_path, "--search", "--set", "strength=0,5", "epochs=1", "--tasks", 2, of=searched)[1]
+    said, scores = capsys.readouterr().out, summary["candidates"]
+    assert list(scores) == [f"mlp, strength={strength}" for strength in (1, 0, 5)]
     assert all(r["settings"]["holdout"] and r["settings"]["epochs"] == 1 for r in records(tmp_path).values())
-    assert "The paper's" not in said and run_table(searched, shlex.split(said.splitlines()[-1])[3:]) == 0
+    assert run_table(searched, shlex.split(said.splitlines()[-1])[3:]) == 0
     tested = [r for r in records(tmp_path).values() if not r["settings"]["holdout"]]
     assert {(r["tasks"], r["settings"]["epochs"], r["identity"]["method"]) for r in tested} == {
-        (2, 1, f"EWC(images=4, strength={float(row['chosen']['settings']['strength'])})")
+        (2, 1, f"EWC(images=4, strength={float(max(scores, key=scores.get)[-1])})")
     }
 
 

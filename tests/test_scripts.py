@@ -10,7 +10,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from helpers import ENVIRONMENT, ROOT, blocks, records, run_table, shades
 
 import figures
@@ -94,18 +93,14 @@ def test_tables_share_their_runs():
     assert list(keys.values()) == [["table1", "table4", "table10"], ["table4", "table7"], ["table1", "table6"]]
 
 
-@pytest.mark.parametrize(
-    "capability, native, slower", [("AVX2", False, ["ten"]), ("AVX512", False, ["three"]), ("AVX512", True, [])]
-)
-def test_emulated_bf16_gets_a_warning(capability, native, slower, monkeypatch, capsys):
+@pytest.mark.parametrize(("features", "warned"), [("avx2", True), ("avx512f", True), ("avx512f avx512_bf16", False)])
+def test_emulated_bf16_gets_a_warning(features, warned, monkeypatch, capsys):
     say_once.cache_clear()
-    accelerator = sweep.Accelerator(cpu=not torch.cuda.is_available())
+    accelerator = sweep.Accelerator()
     monkeypatch.setattr(type(accelerator), "mixed_precision", "bf16")
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setattr(launcher, "_processor", lambda: f"flags : {features}")
     assert launcher.choose_hardware(accelerator, 1).precision == "bf16"
-    said = re.findall(r"about (\w+) times slower", capsys.readouterr().err)
-    assert said == (slower if accelerator.device.type == "cpu" else [])
+    assert ("times slower" in capsys.readouterr().err) == warned
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import itertools
 import json
 import sys
 from dataclasses import replace
@@ -10,13 +9,12 @@ import torch
 from helpers import ROWS, SGD, records, results, run, small_net, table, watch_tasks
 
 import common
-import methods
 import models
 import sweep
 from continual_tables.data import sources
 from continual_tables.messages import InputError
 from continual_tables.storage import checkpoints
-from continual_tables.tables import costs, flags, progress, variations, workers
+from continual_tables.tables import flags, progress, variations, workers
 
 
 @pytest.fixture
@@ -174,11 +172,11 @@ def test_a_diverged_run_keeps_its_finished_tasks_out_of_the_means(tmp_path, monk
     ("given", "message"),
     [
         (["--rows", "with B"], 'Did you mean "with BN"'),
-        (["--epochs", "0"], "--epochs: needs a whole number above 0"),
-        (["--lr", "-1"], "--lr: needs a number above 0"),
-        (["--lr", "nan"], "--lr: needs a number above 0"),
-        (["--seeds", "-1"], "from 0 up"),
-        (["--tasks", "4"], "has 3 tasks, and 4 were asked for"),
+        (["--epochs", "0"], "--epochs is 0. Make it a whole number from 1"),
+        (["--lr", "-1"], "--lr is -1.0. Make it a number from"),
+        (["--lr", "nan"], "--lr is nan"),
+        (["--seeds", "-1"], "a seed is -1. Make it a whole number from 0"),
+        (["--tasks", "4"], "has 3 tasks, not 4"),
         (["--classes-per-task", "7"], "6 classes, too few for a task"),
         (["--image-size", "2"], "does not take 3×2×2 images"),
         (["--dataset", "cifar1000"], "neither a folder nor one of"),
@@ -208,10 +206,16 @@ def test_a_search_picks_the_best_on_held_out_images_and_resumes(tmp_path, capsys
         [replace(ROWS[0], model=partial(models.mlp, width=8))], grid={"lr": (1e-6, 0.01, 1e30), "epochs": (1, 9)}
     )
     status, summary = run(tmp_path, "--search", "--epochs", 4, of=searched)
-    [row], done = summary["rows"], [record for record in records(tmp_path).values() if record["status"] == "done"]
-    assert status == 0 and "Search of 4 settings: 4 runs" in capsys.readouterr().out
-    assert [candidate["settings"]["lr"] for candidate in row["candidates"]] == [0.05, 1e-6, 0.01, 1e30]
-    assert row["chosen"]["average_accuracy"]["mean"] == max(common.average_accuracy(r["accuracy"]) for r in done)
+    done, said = (
+        [record for record in records(tmp_path).values() if record["status"] == "done"],
+        capsys.readouterr().out,
+    )
+    best_first = sorted(done, key=lambda record: -common.average_accuracy(record["accuracy"]))
+    scores = {record["row"]: common.average_accuracy(record["accuracy"]) for record in done}
+    assert status == 0 and summary["candidates"] == scores | {"plain, lr=1e+30": None}
+    assert list(summary["candidates"]) == [f"plain, lr={lr}" for lr in (0.05, 1e-6, 0.01, 1e30)]
+    assert [row["average_accuracy"]["mean"] for row in summary["rows"]] == [scores[r["row"]] for r in best_first]
+    assert said.endswith(f"--rows plain --set {summary['rows'][0]['name'].removeprefix('plain, ')}\n")
     assert [record["test_images"] for record in done] == [6] * 3  # one of each class's nine training images
     tasks_trained.clear()
     assert run(tmp_path, "--search", "--epochs", 4, of=searched)[1] == summary and not tasks_trained
@@ -237,7 +241,7 @@ def test_the_papers_grids_have_their_sizes():
         (exp_tree, "replay, CIFAR-100", 36),
     ]:
         [row], given = flags.select(script.ROWS, [name]), flags.parse(script.TABLE, ["--search"])
-        assert len(variations.points_for(script.TABLE, row, row, given)) == size
+        assert len(variations.points_for(script.TABLE, row, row, given)[1]) == size
 
 
 def test_cheap_runs_go_first(tmp_path):
@@ -245,41 +249,13 @@ def test_cheap_runs_go_first(tmp_path):
     assert [r["row"] for r in sorted(records(tmp_path).values(), key=lambda r: r["finished"])] == ["plain", "long"]
 
 
-@pytest.mark.parametrize("before", [0, 0.3], ids=["fresh", "resumed from an earlier checkpoint"])
-def test_a_slow_start_is_not_taken_for_slow_training(before):
-    estimate = progress.estimator([1000 * progress.ASSUMED_FLOPS], [before])
-    assert estimate([before], 300) == pytest.approx((1000 * (1 - before), 0))
-    assert estimate([0.25], 301) == (750, 0)
-    assert estimate([0.5], 311) == (20, 10)
-
-
-@pytest.mark.parametrize(
-    ("method", "images"),  # that each step passes through the network: three tasks of 18, in batches of 9
-    [
-        (common.Method, [9] * 6),
-        (methods.Joint, [9] * 6),
-        (methods.Cumulative, [9] * (2 + 4 + 6)),
-        (partial(methods.Replay, per_task=10), [9, 9, 18, 18, 18, 18]),
-        (partial(methods.AGEM, per_task=10, reference_size=16), [9, 9, 19, 19, 25, 25]),
-    ],
-)
-def test_progress_is_the_share_of_the_work_when_later_tasks_cost_more(tmp_path, monkeypatch, method, images):
-    told, of_stages = [], costs.of_stages
-    monkeypatch.setattr(costs, "of_stages", lambda row, size, tasks: of_stages(row, size._replace(flops=10**18), tasks))
-    monkeypatch.setattr(
-        progress, "time", SimpleNamespace(monotonic=itertools.count(2, 2).__next__)
-    )  # every step is due
-    monkeypatch.setattr(
-        progress, "store", SimpleNamespace(write=lambda path, share, durable: told.append(float(share)))
-    )
-    run(tmp_path, of=table([replace(ROWS[0], method=method, training=replace(SGD, epochs=1, batch_size=9))]))
-    assert told == pytest.approx([done / sum(images) for done in itertools.accumulate(images)])
-
-
-def test_the_time_left_and_the_warning_of_days(tmp_path, monkeypatch, capsys):
-    assert progress.time_left([100, 900], before=[0.25, 0], now=[0.75, 0], elapsed=10) == 185
-    monkeypatch.setattr(progress, "SETTLED_AFTER", -1)
-    job = SimpleNamespace(id="id", cost=3 * progress.DAY * progress.ASSUMED_FLOPS)
-    with progress.showing([job], tmp_path, pending=lambda job: True, finished=str):
-        pass
-    assert "about 3 days. --preset quick takes minutes, and --rows" in capsys.readouterr().out
+def test_the_time_left_weighs_each_run_by_its_cost():
+    jobs = [
+        SimpleNamespace(cost=100, label="a"),
+        SimpleNamespace(cost=900, label="b"),
+        SimpleNamespace(cost=50, label="c"),
+    ]
+    assert progress.status(jobs, [0.25, 0, 0], [0.25, 0, 0], elapsed=10) == "0/3 runs; starting"
+    # 50 + 50 in 10 s, and 25 + 900 to go.
+    assert progress.status(jobs, [0.25, 0, 0], [0.75, 0, 1], elapsed=10) == "1/3 runs; about 0:01:32 left; a at 75%"
+    assert "about 3 days, 0:00:00 left" in progress.status(jobs[:1], [0], [0.25], elapsed=86_400)

@@ -80,6 +80,8 @@ def test_a_line_that_patches_pytorch_is_part_of_the_key(monkeypatch):
     assert key("") == key("x = torch.ones(1)") == plan.identifier()(ROWS[0]).key
     assert key(f"if __name__ == '__main__':\n    {smoothing.format(0.1)}") == key("")  # It has not run.
     assert len({key(""), key(smoothing.format(0.1)), key(smoothing.format(0.25))}) == 3
+    mocking = "from unittest import mock\nmock.patch.object(F, 'cross_entropy', F.{}).start()"
+    assert len({key(""), key(mocking.format("nll_loss")), key(mocking.format("multi_margin_loss"))}) == 3
 
 
 def test_the_pixel_cache_notices_other_content_of_the_same_size_and_time():

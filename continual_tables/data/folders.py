@@ -61,13 +61,9 @@ def _inspect(files: list[str], size: int | None, interpolation: str, ranges: Ran
     with ThreadPool(cores_for_this_process()) as pool, warnings.catch_warnings(action="ignore"):
         faults = list(filter(None, tqdm(pool.imap(inspect, range(count), 64), "Reading images", count, disable=None)))
     if len(faults) > 1:
-        causes = [fault.removeprefix("Cannot decode ").rpartition(". ")[0] for fault in faults]
         listed = (reports_in or Path(tempfile.mkdtemp())) / "damaged-images.txt"
-        listed.write_bytes(os.fsencode("\n".join(causes) + "\n"))
-        raise InputError(
-            f"Cannot decode {len(faults):,} images, among them {'; '.join(causes[:3])}. "
-            f"Replace or remove them: {listed} lists them all."
-        )
+        listed.write_bytes(os.fsencode("\n".join(faults) + "\n"))
+        raise InputError(f"{faults[0]} There are {len(faults):,} such images, and {listed} lists them all.")
     if faults:
         raise InputError(faults[0])
     return found
@@ -109,7 +105,8 @@ def read_folder(
     folder = Folder(classes, [], layout.tested_on, unused, layout.warnings)
     files = [file for listing in layout.splits for name in classes for file in listing[name]]
     stream = stream or len(files) * 3 * size * size > MAX_DECODED_BYTES
-    found = _cached(files, None if stream else size, interpolation, {}, cache)
+    side = None if stream else size
+    found = _cached(files, side, interpolation, {}, cache)
 
     for kind, name in ((images.WHOLE, "more than 8 bits"), (images.FLOAT, "floating-point values")):
         deep = np.flatnonzero(found.values[:, 0] == kind)
@@ -123,9 +120,7 @@ def read_folder(
         )
         if (black, white) != images.USUAL_RANGES[kind]:
             folder.ranges[kind] = black, white
-            again = _cached(
-                [files[place] for place in deep], None if stream else size, interpolation, folder.ranges, cache
-            )
+            again = _cached([files[place] for place in deep], side, interpolation, folder.ranges, cache)
             found.hashes[deep], found.pixels[deep] = again.hashes, again.pixels
 
     # An array of bytes, unlike a list of strings, is not copied page by page into each worker process.

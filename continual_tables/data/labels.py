@@ -88,9 +88,7 @@ def _named(fields: list[str], settling: str, others: Sequence[str]) -> list[int]
     return [names.index(settling)] if settling in names else [n for n, name in enumerate(names) if name in others]
 
 
-def _read_columns(
-    path: Path, lines: _Lines, columns: tuple[int, int], find: _Finder, classes: Sequence[str]
-) -> Listing:
+def _listing(path: Path, lines: _Lines, columns: tuple[int, int], find: _Finder, classes: Sequence[str]) -> Listing:
     """With `classes`, the file may also list images that are not there, as ImageNet's does beside a part of it."""
     known = {_fold(name): name for name in classes} | {name: name for name in classes}
     padding = [""] * (max(columns) + 1)
@@ -117,13 +115,10 @@ def _read_columns(
             lacking = "no class of the training split" if classes else "no class"
             problem = "a second, different class" if name else lacking
             raise InputError(f"{where} gives {os.path.basename(files[0])} {problem}. Correct that line.")
-        meaning = (
-            unicodedata.normalize("NFKC", name).casefold().strip(".\0") if as_number(name) is None else float(name)
-        )
+        folded = unicodedata.normalize("NFKC", name).casefold().strip(".\0")
+        meaning = folded if as_number(name) is None else float(name)
         if not classes and spellings.setdefault(meaning, name) != name:
-            raise InputError(
-                f"{where} has the class {name!r}, after {spellings[meaning]!r}. Spell them alike, or apart."
-            )
+            raise InputError(f"{where} has {name!r}, after {spellings[meaning]!r}. Spell them alike, or apart.")
     listing: Listing = {}
     for file in sorted(labels):
         listing.setdefault(labels[file], []).append(file)
@@ -132,12 +127,10 @@ def _read_columns(
 
 def _by_folder(path: Path, lines: _Lines, find: _Finder, classes: Sequence[str]) -> Listing | None:
     """A list of images alone chooses them, and their folders are their classes."""
-    named = [
-        (number, [fields[0], *(Path(file).parent.name for file in find(fields[0])[:1])]) for number, fields in lines
-    ]
+    named = [(number, [image, *(Path(file).parent.name for file in find(image)[:1])]) for number, (image, *_) in lines]
     if len({fields[1] for _, fields in named if fields[1:]}) < 2:
         return None
-    return _read_columns(path, named, (0, 1), find, classes)
+    return _listing(path, named, (0, 1), find, classes)
 
 
 def read(path: Path, find: _Finder, classes: Sequence[str] = ()) -> Listing | None:
@@ -145,12 +138,9 @@ def read(path: Path, find: _Finder, classes: Sequence[str] = ()) -> Listing | No
     lines = _lines(path, find)
     data = [(number, fields) for number, fields in lines if len(fields) > 1 and any(map(find, fields))]
     if not data:
-        if any(
-            len(fields) > 1 and field.lower().endswith(images.suffixes()) for _, fields in lines for field in fields
-        ):
-            raise InputError(
-                f"None of the images that {path} names is there. Put them beside it, or correct its paths."
-            )
+        words = [field.lower() for _, fields in lines if len(fields) > 1 for field in fields]
+        if any(word.endswith(images.suffixes()) for word in words):
+            raise InputError(f"None of the images that {path} names is there. Put them beside it, or mend its paths.")
         return _by_folder(path, lines, find, classes)
     width = max(len(fields) for _, fields in data)
     if width == 6 and path.name.casefold() == "val_annotations.txt":
@@ -170,16 +160,13 @@ def read(path: Path, find: _Finder, classes: Sequence[str] = ()) -> Listing | No
     readings, errors = [], []
     for columns in ((i, j) for i in sorted(of_images, key=lambda c: -hits[c]) for j in of_labels if i != j):
         try:
-            readings.append(_read_columns(path, lines, columns, find, classes))
+            readings.append(_listing(path, lines, columns, find, classes))
         except InputError as error:
             errors.append(error)
     # With no classes to check by, a column that fails is no proof that another is the one that was meant.
     undecided = not classes and len(of_labels) - bool(set(of_labels) & set(of_images)) > 1
     if undecided or any(other != readings[0] for other in readings):
-        raise InputError(
-            f"The columns of {path} can be read in more than one way. Give it a header that names two of them, "
-            'as in "image,label".'
-        )
+        raise InputError(f'The columns of {path} can be read in more than one way. Name two, as in "image,label".')
     if errors and not readings:
         raise errors[0]
     return readings[0] if readings else None

@@ -36,9 +36,8 @@ def visible(name: str) -> bool:
 def subfolders(folder: Path) -> list[Path]:
     with os.scandir(folder) as entries:
         found = [Path(entry) for entry in entries if entry.is_dir() and visible(entry.name)]
-    return sorted(
-        child for child in found if not (child.is_symlink() and folder.resolve().is_relative_to(child.resolve()))
-    )
+    leading_up = [child for child in found if child.is_symlink() and folder.resolve().is_relative_to(child.resolve())]
+    return sorted(set(found) - set(leading_up))
 
 
 def named(folder: Path, names: tuple[str, ...]) -> Path | None:
@@ -93,12 +92,13 @@ def passed_over(top: Path, layout: Layout) -> Counter[str]:
 
     used = {place(file) for listing in layout.splits for files in listing.values() for file in files}
     used |= {place(str(path)) for path in layout.lists}
-    return Counter(
-        os.path.splitext(file)[1].lower() or "no suffix" for file in _walk(top, top, set()) if place(file) not in used
-    )
+    unused = [file for file in _walk(top, top, set()) if place(file) not in used]
+    return Counter(os.path.splitext(file)[1].lower() or "no suffix" for file in unused)
 
 
 def _refuse_archives(folder: Path) -> None:
+    if parquet := sorted([*folder.glob("*.parquet"), *folder.glob("*/*.parquet")]):
+        raise InputError(f"{parquet[0]} is a Parquet file, which is not read. Save its images in class folders.")
     if packed := sorted(path for path in folder.iterdir() if path.suffix.lower() in _ARCHIVES and path.is_file()):
         raise InputError(f"{packed[0]} is still packed. Unpack each archive in {folder} into a folder of its own.")
 
@@ -193,9 +193,8 @@ def _split_folders(root: Path) -> list[Path | None]:
 def _lists(folder: Path, split: tuple[str, ...]) -> list[Path]:
     """Files such as train.csv or val_labels.txt."""
     files = sorted(p for p in folder.iterdir() if p.suffix.lower() in (".csv", ".tsv", ".txt") and visible(p.name))
-    return [
-        p for p in files if _split_in(p.stem)[0] == split and set(_split_in(p.stem)[1]) <= {"labels", "label", "list"}
-    ]
+    of_split = [path for path in files if _split_in(path.stem)[0] == split]
+    return [path for path in of_split if set(_split_in(path.stem)[1]) <= {"labels", "label", "list"}]
 
 
 def list_by_label_file(folder: Path, label_file: Path, classes: list[str]) -> Listing:
@@ -276,9 +275,7 @@ def _find_layout(top: Path) -> Layout:
         training = list_classes(_unwrapped(train))
         listed = _by_lists(root)
         if listed and len(listed.splits) == 1 and (test or val) and not _same_images(listed.splits, [training]):
-            raise InputError(
-                f"{listed.lists[0]} chooses the training images. Add a list for {test or val}, or remove it."
-            )
+            raise InputError(f"{listed.lists[0]} lists training images. Add a list for {test or val}, or remove it.")
         if listed and (len(listed.splits) > 1 or not (test or val)):
             return _by_folders(root, training, listed)
         found = _test_split(root, list(training)) or Layout([])
@@ -303,14 +300,7 @@ def _find_layout(top: Path) -> Layout:
 
 
 def layout_of(top: Path) -> Layout:
-    try:
-        layout = _find_layout(top)
-    except InputError:
-        if packed := sorted([*top.glob("*.parquet"), *top.glob("*/*.parquet")]):
-            raise InputError(
-                f"{packed[0]} is a Parquet file, which is not read. Save its images in class folders."
-            ) from None
-        raise
+    layout = _find_layout(top)
     training, test = layout.splits[0], layout.splits[-1]
     if unshared := training.keys() ^ test.keys():
         name = min(unshared)

@@ -86,9 +86,7 @@ def hold_out(split: Split, hashes: Tensor, purpose: str, classes: list[str]) -> 
     labels = split.labels[first]
     counts = labels.bincount(minlength=len(classes))
     if counts.min() < 2:
-        raise InputError(
-            f"The class {classes[counts.argmin()]!r} has too few distinct images to hold one out. Add more."
-        )
+        raise InputError(f"The class {classes[counts.argmin()]!r} has too few distinct images to split. Add more.")
     chosen = rank_in_group(labels) < (counts * _HELD_OUT[purpose]).round().clamp_min(1)[labels]
     held = torch.isin(contents, contents[first][chosen])
     return split[~held], split[held]
@@ -177,36 +175,29 @@ def find_imagenet(root: Path) -> Path:
 
 
 def read(
-    name: str,
-    root: Path,
-    cache: Path | None,
-    size: int,
-    stream: bool,
-    device: torch.device,
-    interpolation: str = "bilinear",
+    name: str, root: Path, cache: Path | None, size: int, stream: bool, device: torch.device, mode: str = "bilinear"
 ) -> Data:
-    """A set of `COMPLETE` from under `root`, or the folder `name`. `ONE_FORM` ignores `size` and `stream`."""
+    """A set of `COMPLETE` from under `root`, or the folder `name`. `mode` is the interpolation for `size`."""
     if name in readers.IDX:
         classes = list(map(str, range(10))) if name == "mnist" else FashionMNIST.classes
         found = Folder(classes, readers.read_mnist(name, root))
     elif name in readers.CIFAR:
         folder = None if readers.cifar_places(name, root) else find_folder(root, name)
-        found = (
-            read_folder(folder, 32, cache)
-            if folder and named(folder, ("train",))
-            else Folder(*readers.read_cifar(name, root))
-        )
+        if folder and named(folder, ("train",)):
+            found = read_folder(folder, 32, cache)
+        else:
+            found = Folder(*readers.read_cifar(name, root))
     elif name == "tiny-imagenet":
         folder = find_folder(root, name, "tiny-imagenet-200") or readers.unzip(
             readers.download(readers.TINY_IMAGENET, root / "tiny-imagenet-200.zip"), root / "tiny-imagenet-200"
         )
         found = read_folder(folder, 64, cache, stream)
     elif name == "imagenet":
-        found = read_folder(find_imagenet(root), size, cache, stream, interpolation)
+        found = read_folder(find_imagenet(root), size, cache, stream, mode)
         if len(found.splits) == 1:
             raise InputError(f"ImageNet's val folder is missing from {find_imagenet(root)}. Put it beside train.")
     else:
-        found = read_folder(Path(name), size, cache, stream, interpolation)
+        found = read_folder(Path(name), size, cache, stream, mode)
     return assemble(short_name(name), found, device)
 
 
@@ -220,10 +211,9 @@ def reader(root: Path, cache_folder: Path | None, device: torch.device) -> Calla
             return generate_once(benchmark.classes, *counts, place, device)
         if name not in NAMES and not Path(name).is_dir():
             raise InputError(f"{name} is neither a folder nor one of {', '.join(NAMES)}. Check --dataset.")
-        form = (0, False) if name in ONE_FORM else (benchmark.shape[1], benchmark.crop)
-        return read_once(
-            name, root, cache_folder, *form, device, "bilinear" if name in ONE_FORM else benchmark.interpolation
-        )
+        if name in ONE_FORM:
+            return read_once(name, root, cache_folder, 0, False, device)
+        return read_once(name, root, cache_folder, benchmark.shape[1], benchmark.crop, device, benchmark.interpolation)
 
     return lambda benchmark: [one_set(benchmark, place, name) for place, name in enumerate(benchmark.datasets)]
 
@@ -236,8 +226,5 @@ def short_name(name: str) -> str:
 def subset(data: Data, train_per_class: int | None, test_per_class: int | None, holdout: bool) -> Data:
     """Fewer images, and with `holdout` a tenth of the training images in place of the test split."""
     train, test = hold_out(data.train, data.hashes, "search", data.classes) if holdout else (data.train, data.test)
-    return replace(
-        data,
-        train=train[rank_in_group(train.labels) < (train_per_class or len(train))],
-        test=test[rank_in_group(test.labels) < (test_per_class or len(test))],
-    )
+    train = train[rank_in_group(train.labels) < (train_per_class or len(train))]
+    return replace(data, train=train, test=test[rank_in_group(test.labels) < (test_per_class or len(test))])

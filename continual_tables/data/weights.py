@@ -50,11 +50,10 @@ def _cause(error: BaseException) -> str:
     """Of a failed download, with its remedy. Libraries wrap the hub's errors in their own."""
     if isinstance(error, GatedRepoError):
         return "the repository is gated. Accept its terms on the hub and log in"
-    if isinstance(error, RepositoryNotFoundError | EntryNotFoundError) and not isinstance(
-        error, LocalEntryNotFoundError
-    ):
+    offline = isinstance(error, LocalEntryNotFoundError)
+    if isinstance(error, RepositoryNotFoundError | EntryNotFoundError) and not offline:
         return "the hub does not know that name. Check it"
-    if error.__cause__ and not isinstance(error, LocalEntryNotFoundError):
+    if error.__cause__ and not offline:
         return _cause(error.__cause__)
     return f"the host could not be reached ({type(error).__name__}). Check the connection"
 
@@ -124,9 +123,7 @@ def extract(found: Weights, expected: Weights, network: str, source: str) -> Wei
     if len(fitting) > 1 and not source.endswith("#"):
         names = [prefix.removesuffix(".") for prefix in fitting]
         choice = shlex.quote(f"{source.partition('#')[0]}#{names[0]}")
-        raise InputError(
-            f"{source} holds {network} under {' and '.join(map(repr, names))}. Choose, as in --weights {choice}."
-        )
+        raise InputError(f"{source} holds {network} under {' and '.join(map(repr, names))}. Try --weights {choice}.")
     return {key: found.get(min(fitting) + key, counters.get(key)) for key in expected}  # type: ignore[misc]
 
 
@@ -183,20 +180,17 @@ def load(name: str, backbone: str | None = None) -> Weights | None:
     if backbone is None or backbone.partition(".")[0] == "torchvision/resnet18":
         with torch.device("meta"):
             expected = {key: v for key, v in torchvision.models.resnet18().state_dict().items() if "fc." not in key}
-        return extract(
-            _read(PAPER if name.partition(".")[0] == "torchvision/resnet18" else name), expected, "a ResNet-18", name
-        )
+        found = _read(PAPER if name.partition(".")[0] == "torchvision/resnet18" else name)
+        return extract(found, expected, "a ResNet-18", name)
     if not is_repository(name):
         return _read(name)
-    architecture, found = find_backbone(name)
+    architecture, member = find_backbone(name)
     try:
         if name.startswith("timm/"):
             return import_timm().create_model(name.removeprefix("timm/"), pretrained=True).state_dict()
-        return torchvision.models.get_model(architecture, weights=found).state_dict()
+        return torchvision.models.get_model(architecture, weights=member).state_dict()
     except Exception as error:  # Which classes are raised depends on the library that downloads.
-        raise InputError(
-            f"Could not get the weights of {name}: {_cause(error)}, or give --weights a file or none."
-        ) from error
+        raise InputError(f"Could not get {name}: {_cause(error)}, or give --weights a file or none.") from error
 
 
 def digest(weights: Weights | None) -> str:

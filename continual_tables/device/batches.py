@@ -188,9 +188,8 @@ class Feeder:
             return pixels
         if self.shape[0] == 1:
             pixels = v2.functional.rgb_to_grayscale(pixels)
-        return v2.functional.resize(
-            pixels, list(self.shape[1:]), InterpolationMode(self.benchmark.interpolation)
-        ).expand(-1, *self.shape)
+        mode = InterpolationMode(self.benchmark.interpolation)
+        return v2.functional.resize(pixels, list(self.shape[1:]), mode).expand(-1, *self.shape)
 
     def prepare(self, pixels: Tensor, mirrored: Tensor | None = None, training: bool = False) -> Tensor:
         """The network's input for uint8 images, which are augmented if they are for `training`."""
@@ -225,6 +224,11 @@ class Feeder:
             drawn["seeds"] = seed + drawn["index"]
         return self._in_blocks(drawn, size, count_steps(images, size))
 
+    def own_part(self, choice: Choice) -> Choice:
+        """A row of choices with only this process's images."""
+        by_image = [name for name in ("index", "mirrored", "seeds") if name in choice]
+        return choice | {name: self.hardware.shard(choice[name]) for name in by_image}
+
     def load(self, examples: Examples, blocks: list[Choice], shard: bool = True) -> Iterator[Choice]:
         """Each step's row of choices. For streamed images it gains this process's "pixels", read ahead by workers."""
         choices = [choice for block in blocks for choice in rows_of(block)]
@@ -233,10 +237,9 @@ class Feeder:
             return
         jobs = []
         for choice in (choice for block in blocks for choice in rows_of({n: v.cpu() for n, v in block.items()})):
-            own = {
-                name: (self.hardware.shard(v) if shard else v).tolist() for name, v in choice.items() if v.dim() == 1
-            }
-            jobs.append(list(zip(own["index"], own.get("seeds", [None] * len(own["index"])), strict=True)))
+            own = self.own_part(choice) if shard else choice
+            seeds = own["seeds"].tolist() if "seeds" in own else [None] * len(own["index"])
+            jobs.append(list(zip(own["index"].tolist(), seeds, strict=True)))
         loader = DataLoader(
             examples.images,
             batch_size=None,
@@ -258,11 +261,7 @@ class Feeder:
 
     def batch(self, examples: Examples, choice: Choice, training: bool = True, shard: bool = True) -> Batch:
         """This process's part of a batch."""
-        total = len(choice["index"])
-        if shard:
-            choice = choice | {
-                name: self.hardware.shard(choice[name]) for name in ("index", "mirrored") if name in choice
-            }
+        total, choice = len(choice["index"]), self.own_part(choice) if shard else choice
         x = self.prepare(self.pixels(examples, choice), choice.get("mirrored"), training)
         y = examples.labels.index_select(0, choice["index"])
         head = examples.heads if isinstance(examples.heads, int) else examples.heads[choice["index"]]

@@ -16,21 +16,16 @@ _CHECKED_CHANNELS_LAST = {  # the layers of models.py that tests/test_models.py 
 }
 
 
-def _right_in_channels_last(layer: nn.Module) -> bool:
+def _right_in_channels_last(layer: Any) -> bool:
     """On a CPU, PyTorch has two faults in that layout, and a layer that we do not know could meet either."""
     kind = type(layer)
     if "InstanceNorm" in kind.__name__ and kind.__module__.startswith("torch."):
         return False  # A single image gets a wrong gradient.
-    if (
-        isinstance(layer, nn.Conv2d)
-        and layer.kernel_size == (1, 1)
-        and layer.stride != (1, 1)
-        and layer.in_channels < 16
-    ):
+    strided_1x1 = isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.stride != (1, 1)
+    if strided_1x1 and layer.in_channels < 16:
         return False  # oneDNN's backward pass corrupts memory.
-    return kind.__module__.startswith(("torch.nn.", "torchvision.")) or (
-        kind.__module__ == "models" and kind.__name__ in _CHECKED_CHANNELS_LAST
-    )
+    ours = kind.__module__ == "models" and kind.__name__ in _CHECKED_CHANNELS_LAST
+    return ours or kind.__module__.startswith(("torch.nn.", "torchvision."))
 
 
 @dataclass(frozen=True)
@@ -55,11 +50,8 @@ class Hardware:
 
     def layout(self, net: nn.Module) -> torch.memory_format:
         """Channels-last is faster. On MPS, BN and average pooling have had wrong gradients with it."""
-        if self.device.type == "mps" or (
-            self.device.type == "cpu" and not all(map(_right_in_channels_last, net.modules()))
-        ):
-            return torch.contiguous_format
-        return torch.channels_last
+        unchecked = self.device.type == "cpu" and not all(map(_right_in_channels_last, net.modules()))
+        return torch.contiguous_format if unchecked or self.device.type == "mps" else torch.channels_last
 
     def place(self, net: Any, optimizer: torch.optim.Optimizer | None = None) -> Any:
         """A fused optimizer needs its state in the layout of the parameters, so the state follows them."""

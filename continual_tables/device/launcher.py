@@ -1,5 +1,6 @@
 """What `accelerate launch` chose, read into a `Hardware`, and how a record describes that hardware."""
 
+import itertools
 import os
 import platform
 import re
@@ -33,12 +34,8 @@ def _free_cores() -> int:
     return max(1, cores - int(busy + 0.3))
 
 
-def _bf16_slowdown() -> str | None:
-    """For a convolution on a processor that has to emulate bf16, as the first ones with AVX-512 do too."""
-    capability = torch.backends.cpu.get_cpu_capability()
-    if capability == "AVX512":
-        return None if torch.cpu._is_avx512_bf16_supported() else "three"
-    return "ten" if capability in ("AVX2", "DEFAULT", "NO AVX") else None
+def _processor() -> str:
+    return Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
 
 
 def _launcher_option(name: str) -> str | None:
@@ -93,13 +90,11 @@ def choose_hardware(
     precision = str(accelerator.mixed_precision).replace("no", "fp32")
     if precision not in DTYPES:
         raise InputError(f"{precision} is not supported. Give the launcher --mixed_precision no, bf16 or fp16.")
-    warning = None
     if precision == "fp16" and not accelerator.native_amp:
-        precision, warning = "fp32", "Accelerate has no fp16 on this device, so the runs use and record fp32."
-    if precision == "bf16" and on_cpu and (slower := _bf16_slowdown()):
-        warning = f"on this processor, bf16 is about {slower} times slower than fp32. Leave out --mixed_precision."
-    if warning and accelerator.is_main_process:
-        say_once(warning)
+        precision = "fp32"
+        say_once("Accelerate has no fp16 on this device, so the runs use and record fp32.")
+    if precision == "bf16" and on_cpu and "bf16" not in _processor():
+        say_once("this processor seems to emulate bf16, which is 3 to 10 times slower. Leave out --mixed_precision.")
 
     device = torch.device("cpu") if on_cpu else accelerator.device  # torch.load refuses Accelerate's "cpu:0".
     compiler, options = _compiler(accelerator.state.dynamo_plugin)
@@ -111,8 +106,7 @@ def choose_hardware(
 def name_of(device: torch.device) -> str:
     if device.type != "cpu":
         return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    found = re.search(r"model name\s*: (.*)", _processor())
     return f"{found[1] if found else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
@@ -122,13 +116,10 @@ def _tf32(device: torch.device) -> list[str]:
         return []
     convolutions, products = torch.backends.cudnn, torch.backends.cuda.matmul
     if hasattr(convolutions, "conv"):  # From PyTorch 2.9 on, `allow_tf32` raises once a script sets `fp32_precision`.
-        allowed = {
-            "convolutions": convolutions.conv.fp32_precision == "tf32",
-            "products": products.fp32_precision == "tf32",
-        }
+        allowed = [convolutions.conv.fp32_precision == "tf32", products.fp32_precision == "tf32"]
     else:
-        allowed = {"convolutions": convolutions.allow_tf32, "products": products.allow_tf32}
-    return [name for name, on in allowed.items() if on]
+        allowed = [convolutions.allow_tf32, products.allow_tf32]
+    return list(itertools.compress(("convolutions", "products"), allowed))
 
 
 def describe(hardware: Hardware) -> dict[str, Any]:

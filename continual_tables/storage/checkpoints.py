@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import recursively_apply
 
 from continual_tables.messages import InputError
 from continual_tables.storage import legacy, store
@@ -53,17 +54,8 @@ def restore(objects: Objects, saved: Checkpoint) -> None:
         run.examples = run.examples or method.examples()
 
 
-def place_of(saved: Checkpoint) -> tuple[int, int]:
-    """The tasks that are done, and the epochs of the next."""
-    return legacy.place_of(saved) or (len(saved["accuracy"]), saved["epochs_done"])
-
-
-def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _map_leaves(function, value) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)(_map_leaves(function, value) for value in tree)
-    return function(tree)
+def _map_leaves(function: Callable[[Any], Any], state: Any) -> Any:
+    return recursively_apply(function, state, test_type=lambda leaf: isinstance(leaf, torch.Tensor | str))
 
 
 def save(folder: Path, state: Checkpoint, about: store.Record | None = None) -> None:
@@ -111,7 +103,7 @@ def load(folder: Path) -> Checkpoint | None:
     try:
         index = json.loads((folder / "index.json").read_bytes())
         store.check_format(index["format"], folder)
-        return _map_leaves(real, fetch(index["state"])) | {"format": index["format"]}
+        return legacy.upgrade_place(_map_leaves(real, fetch(index["state"])) | {"format": index["format"]})
     except InputError:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError, pickle.UnpicklingError) as error:

@@ -34,9 +34,7 @@ from continual_tables.storage.syntax import as_lists, chains_in, closure, functi
 # These count by name alone, or no record could be shared between machines.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "torchvision", "numpy", "accelerate", "PIL", "safetensors"}
 # These parts of ours only check, store, tell and speed up, so they count by name as well.
-_AROUND_THE_LOOP = tuple(
-    f"continual_tables.{name}" for name in ("checks", "messages", "storage", "device.company", "device.graphs")
-)
+_AROUND_THE_LOOP = ("checks", "messages", "storage", "device.company", "device.graphs")
 # Objects that only take output, and whose insides differ at every launch.
 OUTPUT = (
     *("matplotlib", "tqdm", "logging", "wandb", "tensorboard", "torch.utils.tensorboard", "accelerate"),
@@ -49,7 +47,8 @@ _OF_NAMED_TUPLES = set(vars(namedtuple("Empty", ""))) - {"_fields", "_field_defa
 
 def in_library(module: str | None) -> bool:
     top = str(module or "builtins").partition(".")[0]
-    if str(module).startswith(_AROUND_THE_LOOP) or (top in _LIBRARIES and top not in sys.stdlib_module_names):
+    around = top == "continual_tables" and str(module).partition(".")[2].startswith(_AROUND_THE_LOOP)
+    if around or (top in _LIBRARIES and top not in sys.stdlib_module_names):
         return True
     if top in sys.modules:
         file = vars(sys.modules[top]).get("__file__") or next(iter(vars(sys.modules[top]).get("__path__", [])), None)

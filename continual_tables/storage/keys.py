@@ -13,7 +13,7 @@ from continual_tables.data import sources, weights
 from continual_tables.storage import legacy, reads
 from continual_tables.storage.identity import Walk, digest_of, off_default
 from continual_tables.storage.store import Record
-from continual_tables.storage.syntax import is_shared_file, nested, unbind
+from continual_tables.storage.syntax import nested, unbind
 from continual_tables.storage.vouching import UsersWalk, side_effects
 
 SAME = Path(__file__).with_name("same.txt")  # which `same.py` adds to
@@ -67,10 +67,6 @@ class Identity:
     @property
     def accepted(self) -> list[str]:
         return _follow([self.key, *self.older], self.adopted)
-
-    @property
-    def has_own_code(self) -> bool:
-        return not all(is_shared_file(code.co_filename) or code.co_filename == "<string>" for code in self.codes)
 
     def changed_state(self) -> str:
         """Names the globals, closures and class attributes that have changed since the launch."""
@@ -140,7 +136,7 @@ def identifier(loop: Sequence[Any], settings: Sequence[type]) -> Callable[..., I
         loop_digest = digest_of([loop_digest, effects])
     walks: dict[tuple[int, ...], tuple[Walk, str, UsersWalk]] = {}  # rows often share their code
 
-    def identify(row: Any, measures: Sequence[Any] = ()) -> Identity:
+    def identify(row: Any, measures: Sequence[Any] = (), own_name: str = "") -> Identity:
         named = {"model": row.model, "method": row.method, "stream": row.benchmark.stream}
         if row.benchmark.augment:
             named["augment"] = row.benchmark.augment
@@ -162,7 +158,7 @@ def identifier(loop: Sequence[Any], settings: Sequence[type]) -> Callable[..., I
             about=about,
             codes={code for function in functions for code in nested(function.__code__)},
             words=walk.words | of_loop.words | of_measures.words,
-            names=[row.name],
+            names=[row.name, own_name],
             roots=roots,
             own_parts=own.parts,
             unvouched=sorted({*own.unvouched(), *UsersWalk([m.function for m in measures]).unvouched()}),

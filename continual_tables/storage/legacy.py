@@ -34,15 +34,8 @@ def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
     """The record with every field of the newest format. Its "format" still says which one wrote it."""
     if record["format"] == 1:
         joint = len(record.get("accuracy", [])) == 1 < record.get("tasks", 0)
-        identity: dict[str, Any] = {
-            "model": "",
-            "method": "Joint" if joint else "",
-            "stream": "",
-            "recipe": "",
-            "code": {},
-            "reads": {},
-        }
-        record = {"identity": identity, "remarks": [], "curves": {}} | record
+        named = {"model": "", "method": "Joint" if joint else "", "stream": ""}
+        record = {"identity": named | {"recipe": "", "code": {}, "reads": {}}, "remarks": [], "curves": {}} | record
     if record["format"] < 3 and "settings" in record:
         record["settings"] = _ADDED_SINCE | record["settings"]
         if record["settings"]["weights"] == weights.PAPER_ON_HUB:
@@ -84,19 +77,8 @@ def older_keys(recipe: str, settings: dict[str, Any]) -> list[str]:
 
 # ---- Runs that the older formats may have got wrong ----
 
-_LOOKS_AT_FOLDERS = {
-    "exists",
-    "isfile",
-    "isdir",
-    "is_file",
-    "stat",
-    "glob",
-    "rglob",
-    "listdir",
-    "scandir",
-    "iterdir",
-    "walk",
-}
+_LOOKS_AT_FOLDERS = {"exists", "isfile", "isdir", "is_file", "stat", "glob", "rglob", "listdir", "scandir"}
+_LOOKS_AT_FOLDERS |= {"iterdir", "walk"}
 
 
 def doubt(record: dict[str, Any], key: str, identity: Any) -> str:
@@ -117,12 +99,11 @@ def doubt(record: dict[str, Any], key: str, identity: Any) -> str:
     names, domain = {name for name, _ in places}, settings.get("scenario") == "domain"
     if domain and len(places) > len(names):
         return "classes that were matched by position, not by name"
-    by_number = any(name.endswith("/") for name in settings.get("datasets", ())) and sources.in_order(names) != sorted(
-        names
-    )
+    from_folder = any(name.endswith("/") for name in settings.get("datasets", ()))
+    by_number = from_folder and sources.in_order(names) != sorted(names)
     if by_number and (domain or settings["class_order"] is not None or identity.about["stream"] != "split_classes"):
         return "numbers as labels that were ordered as text"
-    return _doubt_of_own_code(identity) if identity.has_own_code else ""
+    return _doubt_of_own_code(identity) if identity.own_parts else ""
 
 
 def _doubt_of_own_code(identity: Any) -> str:
@@ -130,11 +111,8 @@ def _doubt_of_own_code(identity: Any) -> str:
     everything, method = UsersWalk(identity.roots), UsersWalk(identity.roots[1:2])
     kinds = [thing if isinstance(thing, type) else type(thing) for thing, _ in method.seen.values()]
     names_layers = any(isinstance(getattr(nn, word, None), type) for word in method.words)
-    if (
-        names_layers
-        or "requires_grad" in method.words
-        or any(issubclass(kind, nn.Module | nn.Parameter) for kind in kinds)
-    ):
+    holds_layers = any(issubclass(kind, nn.Module | nn.Parameter) for kind in kinds)
+    if names_layers or holds_layers or "requires_grad" in method.words:
         return "a version that did not train the layers which a method holds"
     if "Buffer" in identity.about["code"] and any(name.endswith(".batches") for name in method.parts):
         return "a version whose Buffer could store another batch's images"
@@ -176,16 +154,18 @@ def as_when_saved(tasks: list[Any], sets: list[Any], saved: list[list[str]]) -> 
 # ---- Checkpoints ----
 
 
-def place_of(saved: dict[str, Any]) -> tuple[int, int] | None:
-    return (len(saved["log"]["accuracy"]), saved["epoch"]) if saved["format"] < 3 else None
+def upgrade_place(saved: dict[str, Any]) -> dict[str, Any]:
+    """Say where the run stands as the newest format does. The rest has to wait for the run's objects."""
+    if saved["format"] < 3:
+        saved |= {"accuracy": saved["log"]["accuracy"], "epochs_done": saved["epoch"]}
+    return saved
 
 
 def upgrade_checkpoint(saved: dict[str, Any], objects: Any) -> None:
     """In place. `objects` are those of the run that is to go on."""
     if saved["format"] < 3:
-        state = _from_format_1(saved, objects) if saved["format"] == 1 else _from_format_2(saved["objects"]["nodes"])
-        within = saved.pop("within") or {"scaler": {}}
-        saved |= {"epochs_done": saved["epoch"], "scaler": within["scaler"]} | state
+        saved |= _from_format_1(saved, objects) if saved["format"] == 1 else _from_format_2(saved["objects"]["nodes"])
+        saved["scaler"] = saved["within"]["scaler"] if saved["within"] else {}
 
 
 def _from_format_1(saved: dict[str, Any], objects: Any) -> dict[str, Any]:

@@ -20,9 +20,8 @@ _FORMAT = 1
 
 def write(path: Path, state: dict[str, Tensor], metadata: dict[str, str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    store.write(
-        path, safetensors.torch.save({n: v.detach().cpu().contiguous().clone() for n, v in state.items()}, metadata)
-    )
+    copies = {name: value.detach().cpu().contiguous().clone() for name, value in state.items()}
+    store.write(path, safetensors.torch.save(copies, metadata))
 
 
 @contextmanager

@@ -97,9 +97,8 @@ def _log_loss(run: Any, steps: list[Event], position: float) -> None:
     losses = torch.cat([step.losses.float().view(-1) for step in known]).tolist() if known else []
     sizes = [step.images for step in known for _ in range(step.losses.numel())]
     weighted = [loss * size for loss, size in zip(losses, sizes, strict=True) if not math.isnan(loss)]
-    total, count = run.hardware.sum(
-        torch.tensor([math.fsum(weighted), len(weighted)], device=run.hardware.device)
-    ).tolist()
+    own = torch.tensor([math.fsum(weighted), len(weighted)], device=run.hardware.device)
+    total, count = run.hardware.sum(own).tolist()
     if count:
         images = sum(sizes) + sum(step.images for step in steps if step.losses is None)
         run.curves.setdefault("epoch_loss", []).append([position, float(f"{total / images:.5g}")])
@@ -110,9 +109,8 @@ def _log_batch_norm(run: Any) -> None:
     layer = next((m for m in run.net.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)), None)
     if layer is not None and hasattr(run.net, "body") and layer.affine and layer.track_running_stats:
         names = {"mean": "running_mean", "variance": "running_var", "scale": "weight", "shift": "bias"}
-        run.batch_norm.append(
-            {name: [float(f"{v:.4g}") for v in getattr(layer, key).tolist()] for name, key in names.items()}
-        )
+        values = {name: getattr(layer, key).tolist() for name, key in names.items()}
+        run.batch_norm.append({name: [float(f"{value:.4g}") for value in values[name]] for name in names})
 
 
 def _save(objects: Objects, save: Callable[[checkpoints.Checkpoint], None]) -> None:

@@ -45,10 +45,8 @@ _VALUES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     MethodType: (lambda m: (m.__func__, m.__self__), lambda made: MethodType(*made)),
 }
 _OTHERS = (int, float, Tensor, nn.Parameter, CellType, FunctionType, SimpleNamespace)
-_BUILT_IN: dict[str, type] = {
-    f"{kind.__module__}:{kind.__qualname__}": kind
-    for kind in (*_MAPPINGS, *_FILLED, *_FIXED, *_GENERATORS, *_VALUES, *_OTHERS)
-}
+_KINDS = (*_MAPPINGS, *_FILLED, *_FIXED, *_GENERATORS, *_VALUES, *_OTHERS)
+_BUILT_IN: dict[str, type] = {f"{kind.__module__}:{kind.__qualname__}": kind for kind in _KINDS}
 
 
 class Unholdable(Exception):
@@ -160,9 +158,8 @@ def held_by(method: Any) -> list[Any]:
         if type(thing) in _SCALARS or id(thing) in seen:
             continue
         seen.add(id(thing))
-        if isinstance(thing, nn.Module | Optimizer) or (
-            isinstance(thing, Tensor) and thing.requires_grad and thing.is_leaf
-        ):
+        trainable = isinstance(thing, Tensor) and thing.requires_grad and thing.is_leaf
+        if trainable or isinstance(thing, nn.Module | Optimizer):
             found.append(thing)
         elif not isinstance(thing, Tensor):
             waiting.extend(part for _, part in _parts(thing) or [])
@@ -304,12 +301,8 @@ class Objects:
                 return {"functional": thing.__name__}
             if isinstance(thing, np.ndarray | np.generic) and not thing.dtype.hasobject:
                 content = torch.from_numpy(np.frombuffer(thing.tobytes(), np.uint8).copy())
-                return {
-                    "array": content,
-                    "dtype": thing.dtype.str,
-                    "shape": thing.shape,
-                    "scalar": kind is not np.ndarray,
-                }
+                scalar = kind is not np.ndarray
+                return {"array": content, "dtype": thing.dtype.str, "shape": thing.shape, "scalar": scalar}
             if _parts(thing) is None:
                 raise Unholdable
             node: dict[str, Any] = {"kind": None if known and is_own(kind) else self.checked_name(kind)}

@@ -20,8 +20,8 @@ if sys.platform != "win32":
     import fcntl
 
 FORMAT = 3  # of records and checkpoints
-RECORD_FIELDS = {"seed": int, "status": str, "finished": str, "precision": str, "params": int, "processes": int}
-RECORD_FIELDS |= {"data_notes": list}
+_FIELDS = {"seed": int, "status": str, "finished": str, "precision": str, "params": int, "processes": int}
+_FIELDS |= {"data_notes": list}
 
 Record = dict[str, Any]
 
@@ -113,7 +113,7 @@ def read_record(path: Path) -> Record | None:
         record = json.loads(path.read_bytes())
         check_format(record["format"], path)
         outcome = {"test_images": int} if record["status"] == "done" else {"cause": str}
-        if not all(isinstance(record[name], kind) for name, kind in (RECORD_FIELDS | outcome).items()):
+        if not all(isinstance(record[name], kind) for name, kind in (_FIELDS | outcome).items()):
             raise ValueError("a field has the wrong type")
         if record["status"] == "done" and not is_whole(record["accuracy"], record["tasks"]):
             raise ValueError("its accuracy matrix is not whole")

@@ -12,15 +12,13 @@ from typing import Any
 
 _IGNORED_FIELDS = ("annotation", "returns", "type_comment", "kind")
 _PACKAGE = Path(__file__).parent.parent
-_SHARED_FILES = [
-    _PACKAGE.with_name(f"{name}.py") for name in ("common", "models", "methods", "figures", "sweep", "trees")
-]
+_SHARED_MODULES = ("common.py", "models.py", "methods.py", "figures.py", "sweep.py", "trees.py")
 
 
 @cache
 def is_shared_file(file: str) -> bool:
     """One of this project's, and no script."""
-    return Path(file) in _SHARED_FILES or Path(file).is_relative_to(_PACKAGE)
+    return Path(file) in map(_PACKAGE.with_name, _SHARED_MODULES) or Path(file).is_relative_to(_PACKAGE)
 
 
 def is_shared(thing: Any) -> bool:

@@ -48,14 +48,12 @@ class UsersWalk(Walk):
         things, modules = [thing for thing, _ in self.seen.values()], set(self.imports)
         for thing in things:
             named = thing if isinstance(thing, type) or hasattr(thing, "__qualname__") else type(thing)
-            modules.add(
-                thing.__name__ if isinstance(thing, ModuleType) else getattr(named, "__module__", None) or "builtins"
-            )
+            module = thing.__name__ if isinstance(thing, ModuleType) else getattr(named, "__module__", None)
+            modules.add(module or "builtins")
         libraries = {name.partition(".")[0] for name in modules if not name.startswith(OUTPUT)}
         found = {name for name in libraries if name.lstrip("_") not in _VOUCHED and in_library(name)}
-        names = self.words | {
-            getattr(thing, "__name__", "") for thing in things if callable(thing) and not is_own(thing)
-        }
+        called = [thing for thing in things if callable(thing) and not is_own(thing)]
+        names = self.words | {getattr(thing, "__name__", "") for thing in called}
         found |= {name for name in names if name in _UNWATCHED or name.endswith(".safetensors")}
         readers = [f for f in self.shared if f.__module__ == "trees" or f.__name__ in ("learn", "load_network")]
         return sorted(found | {f"{reader.__module__}.{reader.__name__}" for reader in readers})
@@ -81,16 +79,15 @@ def _library_of(node: ast.AST, scope: dict[str, Any]) -> str:
 def _effects(node: Any, scope: dict[str, Any], around: list[Any], functions: dict[str, Any]) -> Iterator[list[Any]]:
     """Each statement at or below `node` that patches a library or sets PyTorch up, after the conditions `around` it."""
     call = node.value if isinstance(node, ast.Expr | ast.Assign) and isinstance(node.value, ast.Call) else None
-    targets: list[Any] = [
-        t for t in getattr(node, "targets", [getattr(node, "target", None)]) if isinstance(t, ast.Attribute)
-    ]
+    assigned = getattr(node, "targets", [getattr(node, "target", None)])
+    targets: list[Any] = [target for target in assigned if isinstance(target, ast.Attribute)]
     name = ast.unparse(call.func).rpartition(".")[2] if call else ""
     if call and name == "setattr":
         targets = call.args[:1]
     sets_up = isinstance(node, ast.Expr) or name.startswith(("set_", "register_"))
-    if any(_library_of(target, scope) for target in targets) or (
-        call and sets_up and _library_of(call.func, scope) == "torch"
-    ):
+    mocks = name == "start" and "patch" in ast.unparse(node)  # as in `mock.patch(…).start()`
+    patches = mocks or any(_library_of(target, scope) for target in targets)
+    if patches or (call and sets_up and _library_of(call.func, scope) == "torch"):
         yield [*around, node]
     elif name in functions:  # one of the script's own
         inner = {other: function for other, function in functions.items() if other != name}
@@ -125,9 +122,8 @@ def side_effects(walk: Walk) -> list[object]:
             functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
             for nodes in _effects(tree, scope, [], functions):
                 names = sorted({chain[0] for chain in chains_in(nodes)} & scope.keys() - {"__name__"})
-                targets = [
-                    value for target in getattr(nodes[-1], "targets", []) for value in _look_up(target, scope)[1:]
-                ]
+                assigned = getattr(nodes[-1], "targets", [])
+                targets = [value for target in assigned for value in _look_up(target, scope)[1:]]
                 values = [scope[name] for name in names if not isinstance(scope[name], ModuleType)]
                 found.append([as_lists(nodes), walk.each([*values, *targets])])
     return found

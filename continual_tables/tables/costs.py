@@ -1,7 +1,6 @@
 """A row's network without its data: its size, and roughly what training it costs."""
 
 import itertools
-import math
 import traceback
 import warnings
 from collections.abc import Sequence
@@ -14,9 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from common import Row, Task
 from continual_tables import checks
 from continual_tables.messages import InputError
-from continual_tables.storage.syntax import is_library_file, is_shared_file, unbind
-from methods import Cumulative, Joint, Memory
-from models import BATCH_NORMS, Growing, Model, Shape, Tree
+from continual_tables.storage.syntax import is_library_file, is_shared_file
+from models import BATCH_NORMS, Growing, Model, Net, Shape, Tree
 
 
 class Network(NamedTuple):
@@ -24,7 +22,7 @@ class Network(NamedTuple):
     params: int
     trained: int  # parameters that one step changes
     features: int | None  # the width before the classifier
-    flops: int  # of one image, forward and backward
+    flops: float  # of one image, forward and backward
     batch_norm: bool  # it normalises by the batch in training
 
 
@@ -54,37 +52,19 @@ def _count(net: Any, shape: Shape, heads: int, classes: tuple[int, ...]) -> Netw
             net.grow(count)
     last = (len(classes) if isinstance(net, Tree) else heads) - 1  # A tree has a node for each task, in any scenario.
     with FlopCounterMode(display=False) as counter:
-        logits = net(torch.zeros(2, *shape), last)
-        # Where every layer trains, the backward pass is twice the forward one, and slow to simulate.
-        passes = 3 if all(p.requires_grad for p in net.parameters()) else 1
-        trained = sum(p.numel() for p in _leaves(logits))
-        if trained and passes == 1:
-            logits.sum().backward()
-    params, flops = sum(p.numel() for p in net.parameters()), passes * counter.get_total_flops() // 2
+        net(torch.zeros(2, *shape), last)
+    params = sum(p.numel() for p in net.parameters())
+    used = [*net.body.parameters(), *net.heads[-1].parameters()] if type(net) is Net else net.parameters()
+    trained = sum(p.numel() for p in used if p.requires_grad)
+    frozen = sum(p.numel() for p in net.parameters() if not p.requires_grad)
+    # Where a layer trains, its backward pass costs twice its forward one.
+    flops = counter.get_total_flops() / 2 * (1 + 2 * trained / max(1, trained + frozen))
     by_batch = any(isinstance(m, BATCH_NORMS) and m.training for m in net.train().modules())
     return Network(type(net), params, trained, getattr(net, "features", None), flops, by_batch)
 
 
-def _leaves(output: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors that would get a gradient from it."""
-    seen, waiting = set(), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
-
-
-def of_stages(row: Row, network: Network, tasks: Sequence[Task]) -> list[float]:
-    """In FLOPs, with a step's update and overhead counted as the FLOPs that take as long."""
-    images, batch = [len(task.train) for task in tasks[: row.benchmark.tasks]], row.training.batch_size
-    method, _, options = unbind(row.method)
-    kinds, overhead, costs = getattr(method, "__mro__", ()), 6e7 + 200 * network.trained, []
+def of_run(row: Row, network: Network, tasks: Sequence[Task]) -> float:
+    """In FLOPs, for ordering runs and weighing their progress. A step's overhead counts as FLOPs that take as long."""
+    images = sum(len(task.train) for task in tasks[: row.benchmark.tasks])
     passes = max(1, row.training.epochs) if network.trained else 1
-    for t, count in enumerate(itertools.accumulate(images) if Cumulative in kinds else images):
-        recalled = 0.0  # images from a memory, in each step
-        if Memory in kinds:
-            offered = sum(min(n, options.get("per_task") or n) for n in images[:t])
-            recalled = min(offered, options.get("budget") or math.inf, options.get("reference_size") or batch)
-        costs.append(passes * count / batch * ((batch + recalled) * network.flops + overhead))
-    return costs[-1:] if Joint in kinds else costs
+    return passes * images * (network.flops + (6e7 + 200 * network.trained) / row.training.batch_size)

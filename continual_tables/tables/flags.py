@@ -4,39 +4,25 @@ import argparse
 import difflib
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from common import Row, Table
+from continual_tables import checks
 from continual_tables.data import sources
 from continual_tables.messages import InputError
 from continual_tables.tables import variations
 
 SMOKE = {"dataset": ["generated"], "weights": "none", "tasks": 2, "epochs": 1}
 SMOKE |= {"train_per_class": 1, "test_per_class": 1, "threads": 1}
-_MOST_THREADS = 1024
 _MOST_RUNS = 50_000  # of one launch; a search of all of Table 1 has 2,880 for each seed
-_MOST_AT_ONCE = 32  # PyTorch has so many streams
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See --help.")
-
-
-def number(kind: type, zero: bool = False) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if math.isfinite(value := kind(text)) and (value > 0 or (zero and value == 0)):
-                return value
-        except (ValueError, OverflowError):
-            pass
-        wanted = f"{'a whole' if kind is int else 'a'} number {'from 0 up' if zero else 'above 0'}"
-        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}")
-
-    return parse
 
 
 def dataset(text: str) -> str:
@@ -50,31 +36,25 @@ def dataset(text: str) -> str:
 def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace:
     """The flags, with the preset's values wherever none was given."""
     parser = Parser(description=table.doc, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
-    add, whole, real = parser.add_argument, number(int), number(float)
+    add = parser.add_argument
     add("--preset", choices=("paper", "quick", "smoke"), default="paper", help="the protocol, minutes, or seconds")
     add("--rows", nargs="+", metavar="NAME", help="names or globs; case and spaces do not matter")
-    add(
-        "--seeds",
-        nargs="+",
-        type=number(int, zero=True),
-        metavar="N",
-        help="default: 0 to 4; only 0 under --preset quick or smoke, and in a --search",
-    )
+    add("--seeds", nargs="+", type=int, metavar="N", help="default: 0 to 4; 0 for a trial or search")
     add("--dataset", nargs="+", type=dataset, metavar="NAME", help=f"{', '.join(sources.NAMES)}, or class folders")
     add("--data-dir", type=lambda text: Path(text).expanduser(), default="data", metavar="DIR", help="default: data")
     add("--out", type=lambda text: Path(text).expanduser(), default="runs", metavar="DIR", help="default: runs")
-    add("--tasks", type=whole, metavar="N", help="only the first N tasks")
-    add("--epochs", type=whole, metavar="N", help="epochs a task")
-    add("--lr", type=real, metavar="X", help="the learning rate")
-    add("--lr-decay", type=real, metavar="X", help="multiplies the rate after each task")
-    add("--batch-size", type=whole, metavar="N", help="images a step, over all processes")
-    add("--train-per-class", type=whole, metavar="N", help="at most N training images a class")
-    add("--test-per-class", type=whole, metavar="N", help="at most N test images a class")
-    add("--classes-per-task", type=whole, metavar="N", help="for streams that split the classes")
-    add("--image-size", type=whole, metavar="N", help="the side of the network's input")
+    add("--tasks", type=int, metavar="N", help="only the first N tasks")
+    add("--epochs", type=int, metavar="N", help="epochs a task")
+    add("--lr", type=float, metavar="X", help="the learning rate")
+    add("--lr-decay", type=float, metavar="X", help="multiplies the rate after each task")
+    add("--batch-size", type=int, metavar="N", help="images a step, over all processes")
+    add("--train-per-class", type=int, metavar="N", help="at most N training images a class")
+    add("--test-per-class", type=int, metavar="N", help="at most N test images a class")
+    add("--classes-per-task", type=int, metavar="N", help="for streams that split the classes")
+    add("--image-size", type=int, metavar="N", help="the side of the network's input")
     add("--set", nargs="+", action="extend", metavar="NAME=V[,V]", help="any setting or keyword; a row for each value")
-    add("--threads", type=whole, metavar="N", help="for each process; default: its share of the cores")
-    add("--runs-at-once", type=whole, metavar="N", help="for each process; default: up to 8 on a GPU, and 1 on a CPU")
+    add("--threads", type=int, metavar="N", help="for each process; default: its share of the cores")
+    add("--runs-at-once", type=int, metavar="N", help="for each process; default: up to 8 on a GPU, and 1 on a CPU")
     add("--no-graphs", action="store_true", help="do not replay steps from CUDA graphs")
     add("--report-only", action="store_true", help="print what is stored, with no training and no data")
     add("--rerun", action="store_true", help="train stored runs again")
@@ -96,12 +76,14 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
         parser.error("--adopt goes with neither --rerun nor --search, so leave one out")
     if flags.classes_per_task and not any(row.benchmark.classes_per_task for row in table.rows):
         parser.error("no row here splits classes into tasks, so leave out --classes-per-task")
-    if (flags.threads or 0) > _MOST_THREADS:
-        parser.error(f"--threads is at most {_MOST_THREADS}")
-    if (flags.runs_at_once or 1) > (1 if flags.data_parallel else _MOST_AT_ONCE):
-        parser.error(f"--runs-at-once is at most {_MOST_AT_ONCE}, and 1 with --data-parallel")
-    if any(seed >= 10**40 for seed in flags.seeds or []):
-        parser.error("a seed is part of a file's name, so it has at most 40 digits")
+    # PyTorch has 32 streams. A run that processes share has no company.
+    limits = {"threads": 1024, "runs_at_once": 1 if flags.data_parallel else 32}
+    for name, value in vars(flags).items():
+        if type(value) in (int, float):
+            whole = type(value) is int
+            checks.check_number(f"--{name.replace('_', '-')}", value, whole, 1 if whole else 1e-30, limits.get(name))
+    for seed in flags.seeds or []:
+        checks.check_number("a seed", seed, True, 0, 1e38)
     flags.words, flags.axes = list(sys.argv[1:] if argv is None else argv), variations.parse(flags.set or [])
     for name in flags.axes:
         if type(getattr(flags, name, None)) in (int, float):
@@ -114,9 +96,7 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
     flags.seeds = list(dict.fromkeys(flags.seeds or default_seeds))
     runs = len(select(table.rows, flags.rows)) * len(flags.seeds) * math.prod(map(len, flags.axes.values()))
     if runs > _MOST_RUNS:
-        parser.error(
-            f"these rows, seeds and values make {runs:,} runs, and a launch has at most {_MOST_RUNS:,}; ask for fewer"
-        )
+        parser.error(f"that makes {runs:,} runs, and a launch has at most {_MOST_RUNS:,}; ask for fewer")
     return flags
 
 

@@ -1,6 +1,7 @@
-"""What else an output folder holds: a row's earlier runs, how they differ from it, and taking them up."""
+"""What an output folder holds for a row: its runs, and earlier ones that differ from it and may be taken up."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -24,6 +25,33 @@ class _Earlier:
     conditions: list[str]  # the differences that no edit can make harmless
     edits: list[str]  # how the code and what it read differ
     alike: bool  # the row still names the same things with the same arguments
+
+
+def collect(planned: list[Entry], paths: Sequence[Path]) -> None:
+    """Give each entry the newest record of each seed among `paths`, all of one experiment on the same data."""
+    by_key: dict[str, list[Record]] = {}
+    wanted = {key for entry in planned for identity in entry.identities.values() for key in identity.accepted}
+    for path in paths:
+        if store.key_in(path) in wanted and (record := store.read_record(path)):
+            by_key.setdefault(store.key_in(path), []).append(record | {"id": path.stem})
+    for entry in planned:
+        _collect(entry, by_key)
+
+
+def _collect(entry: Entry, by_key: dict[str, list[Record]]) -> None:
+    def experiment(record: Record) -> tuple[str, int]:
+        return store.digest_in(record["id"]), entry.bn_parts(record)
+
+    for kind, identity in entry.identities.items():
+        fitting = [record for key in identity.accepted for record in by_key.get(key, []) if identity.fits(record, key)]
+        same_data = [record for record in fitting if entry.digest in (None, store.digest_in(record["id"]))]
+        entry.records[kind] = [record for record in same_data if entry.shared or entry.bn_parts(record) == 1]
+    newest = max(entry.every_record, key=lambda record: record["finished"], default={})
+    for kind, records in entry.records.items():
+        # Of a seed's records, the one with the fewest measures is shown, and then the newest.
+        records.sort(key=lambda record: (-len(record["identity"].get("measures", {})), record["finished"]))
+        by_seed = {record["seed"]: record for record in records if experiment(record) == experiment(newest)}
+        entry.records[kind] = [by_seed[seed] for seed in sorted(by_seed)]
 
 
 def groups_in(out: Path) -> list[list[Record]]:
@@ -59,9 +87,8 @@ def _edits(identity: Identity, record: Record) -> tuple[list[str], bool]:
     if key in identity.accepted and (doubt := identity.doubts(record, key)):
         return [doubt], False
     found = [f"another {name}" for name in identity.changed_reads(record)]
-    if then["recipe"] == now["recipe"] or key in identity.accepted + legacy.older_keys(
-        now["recipe"], record["settings"]
-    ):
+    same_code = identity.accepted + legacy.older_keys(now["recipe"], record["settings"])
+    if then["recipe"] == now["recipe"] or key in same_code:
         return found, True
     renamed = [f"{name} {then[name]} in place of {now[name]}" for name in CODE if then[name] not in ("", now[name])]
     return [*(renamed or [identity.changed_code(record)]), *found], not renamed
@@ -111,9 +138,7 @@ def look_back(planned: list[Entry], out: Path, precision: str, adopt: list[str] 
     if adopt and len(planned) > 1:
         raise InputError("A key can be the earlier runs of one row only. Name that row with --rows.")
     groups, adopted = groups_in(out), False
-    nameless = [
-        path for path in sorted(out.glob("work/*.checkpoint")) if "row" not in (checkpoints.read_about(path) or {})
-    ]
+    nameless = [path for path in out.glob("work/*.checkpoint") if "row" not in (checkpoints.read_about(path) or {})]
     current = {key for entry in planned for identity in entry.identities.values() for key in identity.accepted}
     for entry in planned:
         for kind, identity in entry.identities.items():
@@ -121,9 +146,8 @@ def look_back(planned: list[Entry], out: Path, precision: str, adopt: list[str] 
             for group in groups:
                 record, key = group[0], group[0]["key"]
                 if key in (adopt or []) or (key not in of_other_rows and _concerns(entry, identity, record)):
-                    found.append(
-                        _Earlier(key, group, _other_conditions(entry, record, precision), *_edits(identity, record))
-                    )
+                    conditions = _other_conditions(entry, record, precision)
+                    found.append(_Earlier(key, group, conditions, *_edits(identity, record)))
             lacking = all(earlier.conditions or earlier.edits for earlier in found)
             unknown = {store.key_in(path) for path in nameless if path.stem.endswith(f"-{precision}-{entry.digest}")}
             unnamed = [_Earlier(key, [], [], ["?"], False) for key in sorted(unknown - current) if not identity.older]

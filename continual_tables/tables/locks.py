@@ -68,9 +68,9 @@ def clear_work(out: Path, job: Job) -> None:
     work_path(out, job, "progress").unlink(missing_ok=True)
 
 
-def lock(out: Path, job: Job) -> FileLock:
+def lock(out: Path, job: Job, blocking: bool = False) -> FileLock:
     """The operating system drops it when its process dies, so a dead process's run can be taken over."""
-    return FileLock(work_path(out, job, "lock"), blocking=False)
+    return FileLock(work_path(out, job, "lock"), blocking=blocking)
 
 
 def review(jobs: list[Job], out: Path, mark: Path, rerun: bool, adopt: bool) -> None:
@@ -100,15 +100,14 @@ def lock_next(jobs: list[Job], out: Path, held: ExitStack, start: int = 0) -> in
     It looks from `start` on and then wraps around, so a process passes each finished run once and not at every claim.
     """
     reason = NONE_LEFT
-    for step in range(len(jobs)):
-        place = (start + step) % len(jobs)
+    for place in itertools.chain(range(start, len(jobs)), range(min(start, len(jobs)))):
         if pending(out, job := jobs[place]):
             try:
-                with ExitStack() as trying:
-                    trying.enter_context(lock(out, job))
-                    if pending(out, job):
-                        held.push(trying.pop_all())
-                        return place
+                held.enter_context(lock(out, job))
             except Timeout:
                 reason = ALL_HELD
+                continue
+            if pending(out, job):
+                return place
+            held.close()
     return reason

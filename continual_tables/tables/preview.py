@@ -1,21 +1,22 @@
 """What was read, shown before any training: a few lines for each data set, and a contact sheet."""
 
-import io
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import torch
 from matplotlib import font_manager
-from PIL import Image, ImageDraw, ImageFont
+from PIL import ImageDraw, ImageFont
+from torch import Tensor
+from torchvision.transforms import v2
+from torchvision.utils import make_grid
 
 from common import Benchmark
 from continual_tables.data.sources import Data, Split, rank_in_group
 from continual_tables.device.batches import Feeder, Task
 from continual_tables.device.hardware import Hardware
 from continual_tables.messages import printable
-from continual_tables.storage import store
 
-_SIDE, _GAP, _TEXT, _WIDTH = 48, 10, 16, 1280  # in pixels
+_SIDE = 48  # of an image, in pixels
 
 
 def _lines(data: Data) -> list[str]:
@@ -33,44 +34,31 @@ def _lines(data: Data) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def _samples(data: Data, part: Split, count: int, benchmark: Benchmark) -> list[list[Image.Image]]:
-    """Each class's first images, as a test would feed them to the network before standardising them."""
-    part = part[rank_in_group(part.labels) < count]
-    feed = Feeder(benchmark, Hardware())
-    found: list[list[Image.Image]] = [[] for _ in data.classes]
-    for label, pixels in zip(part.labels.tolist(), feed.stored(feed.examples([Task(part, part)])), strict=True):
-        found[label].append(Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).numpy()).resize((_SIDE, _SIDE)))
+def _samples(data: Data, part: Split, count: int, benchmark: Benchmark) -> Tensor:
+    """Each class's first images as a test would feed them, before standardising. White squares fill up a short row."""
+    part, feed = part[rank_in_group(part.labels) < count], Feeder(benchmark, Hardware())
+    pixels = v2.functional.resize(feed.stored(feed.examples([Task(part, part)])), [_SIDE, _SIDE])
+    found = torch.full((len(data.classes), count, 3, _SIDE, _SIDE), 255, dtype=torch.uint8)
+    found[part.labels, rank_in_group(part.labels)] = pixels
     return found
 
 
-def _contact_sheet(sets: Sequence[tuple[Data, Benchmark]], path: Path) -> None:
-    font, parts = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 12), []
-    for data, benchmark in sets:
-        trained, tested = (4, 2) if len(data.classes) <= 40 else (2, 1)
-        width, height = (trained + tested) * _SIDE + 3 * _GAP, _TEXT + _SIDE + _GAP
-        across = min(_WIDTH // width, max(2, len(data.classes)))
-        down = math.ceil(len(data.classes) / across)
-        sheet = Image.new("RGB", (max(600, across * width), 2 * _TEXT + down * height), "white")
-        draw = ImageDraw.Draw(sheet)
-        draw.text((_GAP, 6), printable(f"{data.name}: training images, and after the gap test images"), "black", font)
-        training, testing = _samples(data, data.train, trained, benchmark), _samples(data, data.test, tested, benchmark)
-        for number, (train, test) in enumerate(zip(training, testing, strict=True)):
-            x, y = _GAP + number % across * width, 2 * _TEXT + number // across * height
-            draw.text((x, y), printable(data.classes[number])[: width // 8], "black", font)
-            for start, pictures in ((x, train), (x + trained * _SIDE + _GAP // 2, test)):
-                for place, picture in enumerate(pictures):
-                    sheet.paste(picture, (start + place * _SIDE, y + _TEXT))
-        parts.append(sheet)
-    whole = Image.new("RGB", (max(part.width for part in parts), sum(part.height for part in parts)), "white")
-    for number, part in enumerate(parts):
-        whole.paste(part, (0, sum(above.height for above in parts[:number])))
-    whole.save(content := io.BytesIO(), "PNG")
-    store.write(path, content.getvalue(), durable=False)
+def _tiles(data: Data, benchmark: Benchmark) -> Iterator[Tensor]:
+    """Each class's name, above three training images, a gap and a test image."""
+    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 12)
+    training, testing = _samples(data, data.train, 3, benchmark), _samples(data, data.test, 1, benchmark)
+    for name, train, test in zip(data.classes, training, testing, strict=True):
+        row = torch.cat([*train, v2.functional.pad(test[0], [6, 0, 0, 0], 255)], 2)
+        tile = v2.functional.to_pil_image(v2.functional.pad(row, [0, 16, 0, 0], 255))
+        ImageDraw.Draw(tile).text((0, 0), printable(f"{name}, in {data.name}"), "black", font)
+        yield v2.functional.pil_to_tensor(tile)
 
 
 def show(uses: Sequence[tuple[Data, Benchmark]], path: Path) -> None:
     """`uses` may repeat a set. `generated` is no reading of anything, and is left out."""
     sets = list({data.digest: (data, benchmark) for data, benchmark in uses if data.name != "generated"}.values())
     if sets:
-        _contact_sheet(sets, path)
-        print(*(line for data, _ in sets for line in _lines(data)), f"A few images of each class: {path}", sep="\n")
+        sheet = make_grid([tile for each in sets for tile in _tiles(*each)], nrow=6, padding=10, pad_value=255)
+        v2.functional.to_pil_image(sheet).save(path)
+        print(*(line for data, _ in sets for line in _lines(data)), sep="\n")
+        print(f"Three training images and a test image of each class: {path}")

@@ -1,115 +1,74 @@
 """The progress of every process, which each leaves in a small file and one of them prints."""
 
-import contextlib
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from continual_tables.storage import store
+from continual_tables.tables import locks
 from continual_tables.tables.plan import Job
 
-DAY = 86_400
 PLAIN_LINE_EVERY = 30  # seconds, when the output is no terminal
-SETTLED_AFTER = 20  # seconds of training, after which the speed is known well enough to warn of days
-ASSUMED_FLOPS = 1e11  # a second, until the first step is done
 
 
-def reporter(path: Path, stage_costs: Sequence[float] = (1,)) -> Callable[[float], None]:
-    """A callback, cheap enough for every step, that takes the share of stages done and writes that of the work."""
-    due, spent = 0.0, np.cumsum([0, *stage_costs])
+def reporter(path: Path) -> Callable[[float], None]:
+    """A callback for the share of a run that is done. It is cheap enough for every step."""
+    due = 0.0
 
-    def report(fraction: float) -> None:
+    def report(share: float) -> None:
         nonlocal due
         if (now := time.monotonic()) > due:
             due = now + 1
-            share = np.interp(fraction, np.linspace(0, 1, len(spent)), spent / spent[-1])
             store.write(path, str(share).encode(), durable=False)
 
     return report
 
 
-def fraction_done(path: Path) -> float:
+def _share_done(out: Path, job: Job) -> float:
     try:
-        return float(path.read_text())
+        return float(locks.work_path(out, job, "progress").read_text())
     except (OSError, ValueError):
         return 0.0
 
 
-def duration(seconds: float) -> str:
-    for unit, size in (("days", DAY), ("h", 3600), ("min", 60)):
-        if seconds >= 1.5 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} s"
+def status(jobs: list[Job], before: list[float], now: list[float], elapsed: float) -> str:
+    """The time left at the speed seen so far, and the runs under way. The lists have each job's share that is done."""
+    shares = list(zip(jobs, before, now, strict=True))
+    gained = sum(job.cost * max(0, new - old) for job, old, new in shares)
+    left = sum(job.cost * (1 - new) for job, _, new in shares)
+    estimate = f"about {timedelta(seconds=round(elapsed * left / gained))} left" if gained else "starting"
+    running = [f"{job.label} at {new:.0%}" for job, old, new in shares if old != new and new < 1]
+    return "; ".join([f"{now.count(1)}/{len(jobs)} runs", estimate, *running[:4]])
 
 
-def time_left(costs: list[float], before: list[float], now: list[float], elapsed: float) -> float:
-    """The work that remains, at the speed seen between `before` and `now`."""
-    done = sum(cost * max(0.0, new - old) for cost, old, new in zip(costs, before, now, strict=True))
-    return sum(cost * (1 - new) for cost, new in zip(costs, now, strict=True)) / (done / elapsed or ASSUMED_FLOPS)
-
-
-def estimator(costs: list[float], before: list[float]) -> Callable[[list[float], float], tuple[float, float]]:
-    """From the fractions done and the clock: the time left, and for how long the speed has been measured.
-
-    Measuring begins at the first step. Minutes of caching features or compiling may precede it.
-    """
-    since: float | None = None
-
-    def estimate(now: list[float], clock: float) -> tuple[float, float]:
-        nonlocal before, since
-        if since is None and now != before:
-            before, since = now, clock
-        measured = 0.0 if since is None else clock - since
-        return time_left(costs, before, now, measured or 1), measured
-
-    return estimate
-
-
-@contextlib.contextmanager
-def showing(
-    jobs: list[Job], work: Path, pending: Callable[[Job], bool], finished: Callable[[Job], str]
-) -> Iterator[None]:
+@contextmanager
+def showing(jobs: list[Job], out: Path, finished: Callable[[Job], str]) -> Iterator[None]:
     """Print from a thread while the block trains. `finished` gives a run's line, whichever process trained it."""
-    stop, start = threading.Event(), time.monotonic()
-    costs, before = [job.cost for job in jobs], [fraction_done(work / f"{job.id}.progress") for job in jobs]
-    estimate = estimator(costs, before)
+    stop, start, before = threading.Event(), time.monotonic(), [_share_done(out, job) for job in jobs]
 
-    def watch(bar: tqdm) -> None:
+    def watch() -> None:
         done: set[str] = set()
-        warned, next_line, last = False, SETTLED_AFTER, False
+        next_line, last = PLAIN_LINE_EVERY, False
         while not last:
             last = stop.wait(1)
             for job in jobs:
-                if job.id not in done and not pending(job):
+                if job.id not in done and not locks.pending(out, job):
                     done.add(job.id)
                     bar.write(f"[{len(done)}/{len(jobs)}] {finished(job)}")
-            now = [1.0 if job.id in done else fraction_done(work / f"{job.id}.progress") for job in jobs]
-            elapsed = time.monotonic() - start
-            left, measured = estimate(now, elapsed)
-            moved = zip(jobs, before, now, strict=True)
-            running = [f"{job.label} at {new:.0%}" for job, old, new in moved if old != new and new < 1]
-            line = "; ".join([f"{len(done)}/{len(jobs)} runs", f"about {duration(left)} left", *running[:4]])
-            bar.n = sum(cost * new for cost, new in zip(costs, now, strict=True)) / max(1, sum(costs))
-            bar.set_description_str(line)
-            if measured > SETTLED_AFTER and left > DAY and not warned:
-                warned = True
-                bar.write(
-                    f"This will take days on this hardware: about {duration(left)}. "
-                    "--preset quick takes minutes, and --rows and --seeds choose less. What is finished is kept."
-                )
+            now, elapsed = [1 if job.id in done else _share_done(out, job) for job in jobs], time.monotonic() - start
+            bar.n = sum(job.cost * share for job, share in zip(jobs, now, strict=True)) / sum(job.cost for job in jobs)
+            bar.set_description_str(line := status(jobs, before, now, elapsed))
             if bar.disable and elapsed > next_line and not last:
                 next_line += PLAIN_LINE_EVERY
                 bar.write(line)
-            sys.stdout.flush()
 
-    form = "{percentage:3.0f}%|{bar:20}| {desc}"
-    with tqdm(total=1, bar_format=form, disable=None, leave=False, file=sys.stdout) as bar:
-        thread = threading.Thread(target=watch, args=(bar,), daemon=True)
+    with tqdm(total=1, bar_format="{percentage:3.0f}%|{bar:20}| {desc}", disable=None, leave=False) as bar:
+        thread = threading.Thread(target=watch, daemon=True)
         thread.start()
         try:
             yield

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
@@ -13,9 +15,10 @@ from tabulate import tabulate
 
 import figures
 from common import Benchmark, Summary, Table, Training
-from continual_tables.messages import as_text, as_words, printable
+from continual_tables.messages import as_words, printable
 from continual_tables.storage import keys, store
 from continual_tables.storage.identity import Walk
+from continual_tables.tables.flags import without
 from continual_tables.tables.history import CODE
 from continual_tables.tables.plan import Entry
 from continual_tables.tables.sheets import Sheet, as_csv, escape_markdown, latex, markdown, tabulated
@@ -37,11 +40,7 @@ def row_notes(row: dict[str, Any]) -> list[str]:
     varied = tuple(f"{name.rpartition('.')[2].replace('_', ' ')} " for name in row.get("set", {}))
     # The name of a user's own row says what --set varies, and the title says which data it has.
     left_out = ("data ", *varied) if row.get("own") else ()
-    shown = [
-        departure
-        for departure in row["departures"]
-        if "generated in" in departure or not departure.replace("_", " ").startswith(left_out)
-    ]
+    shown = [d for d in row["departures"] if "generated in" in d or not d.replace("_", " ").startswith(left_out)]
     return [f"{start}: {'; '.join(shown)}.", *row["notes"]] if shown else row["notes"]
 
 
@@ -65,22 +64,12 @@ def claim_line(claim: dict[str, Any], percent: bool = True) -> str:
     return " ".join(parts)
 
 
-def _seeds_line(shared: dict[str, Any]) -> str:
-    line = "The rows have different seeds, and so different class orders."
-    if not shared["seeds"]:
-        return f"{line} No seed is common to all."
-    means = [
-        f"{name} {' / '.join(show({'': v}) or '-' for v in own.values())}" for name, own in shared["means"].items()
-    ]
-    return f"{line} Over the seeds that all have ({', '.join(map(str, shared['seeds']))}): {'; '.join(means)}."
-
-
 def _quoted(row: dict[str, Any]) -> dict[str, Any]:
     return {} if row.get("own") else row["published"] or {}
 
 
 def sheet(summary: Summary) -> Sheet:
-    rows, metrics, plain = summary["rows"], summary["metrics"], summary.get("not_percent", [])
+    rows, metrics, plain = summary["rows"], summary["metrics"], summary["not_percent"]
     marks, lines = footnotes(rows)
 
     def cell(ours: str, theirs: object) -> str:
@@ -94,7 +83,7 @@ def sheet(summary: Summary) -> Sheet:
     for metric in metrics:
         ours = [show(row[metric], percent=metric not in plain) for row in rows]
         means = {line: float(text.split()[0]) for line, text in enumerate(ours) if text and not rows[line]["failed"]}
-        if (best := {"max": max, "min": min}.get((_BEST | summary.get("best", {}))[metric])) and len(means) > 1:
+        if (best := {"max": max, "min": min}.get((_BEST | summary["best"])[metric])) and len(means) > 1:
             bold |= {(line, len(headers)) for line, mean in means.items() if mean == best(means.values())}
         headers.append(LABELS.get(metric, metric))
         theirs = [show(_quoted(row).get(metric), published=True) for row in rows]
@@ -106,12 +95,10 @@ def sheet(summary: Summary) -> Sheet:
     lines.insert(0, f"{legend} Published values are in brackets." if "Verdict" in last else legend)
     for name, values in summary["differing"].items():
         lines.append(f"The runs differ in their {name.replace('torch', 'version of PyTorch')}: {'; '.join(values)}.")
-    if summary.get("shared_seeds"):
-        lines.append(_seeds_line(summary["shared_seeds"]))
+    if len({tuple(run["seed"] for run in row["runs"]) for row in rows if row["runs"]}) > 1:
+        lines.append("The rows have different seeds, and so different class orders. Claims compare seed by seed.")
     if not summary["trial"]:
-        decided = [
-            claim for claim in summary["claims"] if claim["verdict"].startswith(("holds", "fails")) or claim["failed"]
-        ]
+        decided = [c for c in summary["claims"] if c["verdict"].startswith(("holds", "fails")) or c["failed"]]
         lines += [claim_line(claim, claim["metric"] not in plain) for claim in decided]
         for verdict in ("undecided", "not measured", "not run"):
             texts = [c["text"] for c in summary["claims"] if c["verdict"].startswith(verdict) and c not in decided]
@@ -121,39 +108,21 @@ def sheet(summary: Summary) -> Sheet:
     return Sheet([*headers, *last, "Notes"], by_line, lines, frozenset(bold))
 
 
-def crossed(summary: Summary) -> Sheet | None:
+def crossed(summary: Summary) -> list[Sheet]:
     """Average accuracy as a grid, where the rows' names are "A, B" and at least two of each recur."""
-    pairs = {
-        (line, column): row for row in summary["rows"] for line, _, column in [row["name"].rpartition(", ")] if line
-    }
+    pairs = {tuple(row["name"].rsplit(", ", 1)): row for row in summary["rows"] if ", " in row["name"]}
     counts = Counter(name for pair in pairs for name in enumerate(pair))
     lines = [line for (side, line), count in counts.items() if side == 0 and count > 1]
     columns = list(dict.fromkeys(column for line, column in pairs if line in lines))
     if len(lines) < 2 or sum(counts[1, column] > 1 for column in columns) < 2:
-        return None
+        return []
     values = {pair: show(row["average_accuracy"]) for pair, row in pairs.items()}
     cells = [[line, *(values.get((line, column)) or "-" for column in columns), ""] for line in lines]
-    return Sheet(["Average accuracy", *columns, ""], cells, [])
+    return [Sheet(["Average accuracy", *columns, ""], cells, [])]
 
 
-def as_markdown(summary: Summary, shown: Sheet) -> str:
-    grid = crossed(summary) if "metrics" in summary else None
-    return "\n\n".join(markdown(each) for each in (shown, grid) if each)
-
-
-def search_sheet(summary: Summary) -> Sheet:
-    marks, lines = footnotes(summary["rows"])
-    cells = []
-    for row, mark in zip(summary["rows"], marks, strict=True):
-        cells.append([row["name"]])
-        for candidate in (row["chosen"], row["paper"]):
-            values = [f"{name} {as_text(value)}" for name, value in (candidate or {}).get("set", {}).items()]
-            cells[-1] += [", ".join(values), show(candidate["average_accuracy"])] if candidate else ["not run", ""]
-        tried = row["candidates"]
-        done = sum(c["average_accuracy"]["mean"] is not None for c in tried)
-        cells[-1] += [f"{done}, {sum(bool(c['failed']) for c in tried)}, {len(tried)}", mark]
-    whose = "The script's" if any(row.get("own") for row in summary["rows"]) else "The paper's"
-    return Sheet(["Row", "Chosen", "Its accuracy", whose, "Its accuracy", "Done, failed, all", "Notes"], cells, lines)
+def as_markdown(summary: Summary) -> str:
+    return "\n\n".join(map(markdown, [sheet(summary), *crossed(summary)]))
 
 
 def number_sheet(summary: Summary) -> tuple[list[str], list[list[Any]]]:
@@ -175,9 +144,8 @@ def _unusual(record: store.Record) -> list[str]:
     shown |= keys.changed_settings(record["settings"], Walk(settings=[Training, Benchmark]))
     shown |= {name: record[name] for name in ("precision", "processes")}
     shown["measures"] = list(record["identity"].get("measures", {}))
-    return as_words(
-        {name: value for name, value in shown.items() if value != usual.get(name, "") and name != "classes"}
-    )
+    shown.pop("classes", None)
+    return as_words({name: value for name, value in shown.items() if value != usual.get(name, "")})
 
 
 def listing(groups: Sequence[list[store.Record]]) -> str:
@@ -186,18 +154,13 @@ def listing(groups: Sequence[list[store.Record]]) -> str:
     for group in groups:
         record, done = group[-1], [run for run in group if run["status"] == "done"]
         seeds = [str(r["seed"]) if r["status"] == "done" else f"{r['seed']} ({r['status']})" for r in group]
-        results = [
-            show(mean_and_spread(list(by_seed({"runs": done}, m).values()))) or "-"
-            for m in ("average_accuracy", "forgetting")
-        ]
+        by_metric = [list(by_seed({"runs": done}, metric).values()) for metric in ("average_accuracy", "forgetting")]
+        results = [show(mean_and_spread(values)) or "-" for values in by_metric]
         date = max(run["finished"] for run in group)[:10]
         what, its = ", ".join(_unusual(record)), record["identity"]
         newest = next(other[-1]["identity"] for other in groups if other[-1]["row"] == record["row"])
-        if (
-            newest["recipe"] != its["recipe"]
-            and its["code"]
-            and (changed := keys.differing(its["code"], newest["code"]))
-        ):
+        changed = keys.differing(its["code"], newest["code"])
+        if changed and its["code"] and newest["recipe"] != its["recipe"]:
             what += f"; differs from this row's newest runs in {changed}"
         what = textwrap.fill(printable(what), 60)
         cells.append([printable(record["row"]), what, ", ".join(seeds), *results, date, record["key"]])
@@ -219,37 +182,46 @@ def _file_name(summary: Summary, out: Path, purpose: str) -> str:
     return f"{summary['name']}-{purpose}"
 
 
-def write(
-    table: Table, planned: Sequence[Entry], flags: argparse.Namespace, with_figures: bool
-) -> tuple[list[str], Summary]:
-    """Write every output, in place of the last report's. Returns the lines for the terminal, and the summary."""
-    out, search = flags.out, flags.search
-    purpose = "smoke" if flags.preset == "smoke" else "report" if flags.report_only else "training"
-    summary = summarise_search(table, planned) if search else summarise(table, planned)
-    summary |= {"smoke": purpose == "smoke", "records": [r["id"] for entry in planned for r in entry.every_record]}
-    name = _file_name(summary, out, purpose)
-    shown = search_sheet(summary) if search else sheet(summary)
+def _command(table: Table, winner: Entry, flags: argparse.Namespace) -> str:
+    """What runs a search's winner on the test split."""
+    precision, script = winner.every_record[0]["precision"], Path(table.script)
+    words = ["accelerate", "launch"] + ([] if precision == "fp32" else ["--mixed_precision", precision])
+    words += ["-m", script.stem] if "site-packages" in script.parts else [os.path.relpath(script)]
+    words += [*without(flags.words, ["--search", "--set", "--rows", "--seeds"]), "--rows", winner.own.name]
+    return shlex.join([*words, "--set", *as_words(winner.given | winner.point)])
+
+
+def _save(table: Table, summary: Summary, name: str, out: Path, with_figures: bool) -> str:
+    """Write every file, in place of the last report's. Returns a line that names them."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        for earlier in json.loads((out / f"{name}.json").read_bytes())["figures"]:
+            (out / Path(earlier).name).unlink(missing_ok=True)
+    makers = [*table.figures, figures.against_settings, figures.curves] if with_figures else []
+    summary["figures"] = figures.write(makers, summary | {"name": name}, out)
     ours = summary | {"rows": [row | {"own": True} for row in summary["rows"]]}  # without the published numbers
-    for_a_paper = [shown] if search else [sheet(ours), crossed(summary)]
-    page = f"# {escape_markdown(summary['title'])}\n\n{as_markdown(summary, shown)}"
-    texts = {"md": page, "tex": latex([each for each in for_a_paper if each])}
-    with_notes = [[*c[:-1], " ".join(row_notes(row))] for c, row in zip(shown.cells, summary["rows"], strict=True)]
-    texts["csv"] = (as_csv(shown.headers, with_notes) if search else as_csv(*number_sheet(summary))).removesuffix("\n")
-    if store.writable(out):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            for earlier in json.loads((out / f"{name}.json").read_bytes())["figures"]:
-                (out / Path(earlier).name).unlink(missing_ok=True)
-        makers = [*table.figures, figures.against_settings, figures.curves]
-        summary["figures"] = figures.write(makers, summary | {"name": name}, out) if with_figures and not search else []
-        drawn = [file for file in summary["figures"] if file.endswith(".png")]
-        for suffix, text in (texts | {"json": json.dumps(summary)}).items():
-            store.write(out / f"{name}.{suffix}", f"{text}\n".encode(errors="replace"), durable=False)
-        wrote = f"Wrote {', '.join([f'{out / name}.json, .md, .csv and .tex', *drawn])}."
-        if name != summary["name"]:
-            wrote += f" {out / summary['name']}.* show other runs, and stay as they are."
-    else:
-        wrote = f"{out} is read-only, so no file was written."
-    lines = [*shown.lines, wrote]
-    if winners := [row["chosen"]["command"] for row in summary["rows"] if row.get("chosen")]:
-        lines += ["", "To run each winner on the test split:", *winners]
+    texts = {
+        "md": f"# {escape_markdown(summary['title'])}\n\n{as_markdown(summary)}\n",
+        "tex": latex([sheet(ours), *crossed(summary)]),
+        "csv": as_csv(*number_sheet(summary)),
+        "json": json.dumps(summary) + "\n",
+    }
+    for suffix, text in texts.items():
+        store.write(out / f"{name}.{suffix}", text.encode(errors="replace"), durable=False)
+    drawn = [file for file in summary["figures"] if file.endswith(".png")]
+    return f"Wrote {', '.join([f'{out / name}.json, .md, .csv and .tex', *drawn])}."
+
+
+def write(table: Table, planned: list[Entry], flags: argparse.Namespace, final: bool) -> tuple[list[str], Summary]:
+    """Returns the lines for the terminal, and the summary. Only the `final` report of a launch has figures."""
+    purpose = "smoke" if flags.preset == "smoke" else "report" if flags.report_only else "training"
+    summary, winners = summarise_search(table, planned) if flags.search else (summarise(table, planned), [])
+    summary |= {"smoke": purpose == "smoke", "records": [r["id"] for entry in planned for r in entry.every_record]}
+    name, shown = _file_name(summary, flags.out, purpose), sheet(summary)
+    lines = [*shown.lines, f"{flags.out} is read-only, so no file was written."]
+    if store.writable(flags.out):
+        lines[-1] = _save(table, summary, name, flags.out, final and not flags.search)
+    if name != summary["name"]:
+        lines.append(f"{flags.out / summary['name']}.* show other runs, and stay as they are.")
+    if winners:
+        lines += ["", "To run each winner on the test split:", *(_command(table, each, flags) for each in winners)]
     return ["", tabulated(shown, "simple", printable), "", *map(printable, lines)], summary

@@ -82,14 +82,12 @@ def latex(tables: Sequence[Sheet]) -> str:
         header, *body = (" & ".join(row) + r" \\" for row in rows)
         parts += [rf"\begin{{tabular}}{{{''.join(sides)}}}", r"\toprule", header, r"\midrule", *body]
         parts += [r"\bottomrule", r"\end{tabular}", ""]
-    return "\n".join(parts).strip()
+    return "\n".join(parts)
 
 
 def as_csv(headers: list[str], cells: Sequence[Sequence[Any]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
-    safe = [
-        ["'" + c if isinstance(c, str) and re.match(r"\s*[=+\-@]", c) else c for c in row] for row in [headers, *cells]
-    ]
-    csv.writer(text).writerows(safe)
+    for row in [headers, *cells]:
+        csv.writer(text).writerow("'" + c if isinstance(c, str) and re.match(r"\s*[=+\-@]", c) else c for c in row)
     return text.getvalue()

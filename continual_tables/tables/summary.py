@@ -1,11 +1,9 @@
 """Run records turned into a table's summary, which is what OUT/<table>.json holds."""
 
 import math
-import os
-import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import replace
+from itertools import groupby
 from statistics import fmean, stdev
 from typing import Any
 
@@ -83,8 +81,9 @@ def mean_and_spread(values: Sequence[float]) -> dict[str, float | None]:
     return {"mean": fmean(values) if values else None, "std": stdev(values) if len(values) > 1 else None}
 
 
-def notes_on(entry: Entry, records: list[store.Record], quote: bool = True) -> list[str]:
-    quoted = quote and entry.own.published and not entry.mine  # a published row's note is about its published numbers
+def _notes(entry: Entry) -> list[str]:
+    records = entry.every_record
+    quoted = entry.own.published and not entry.mine  # a published row's note is about its published numbers
     notes = [entry.own.note if quoted or not entry.own.published else "", entry.skipped]
     notes += [] if records else entry.earlier
     notes += ["Tested on held-out training images."] if entry.row.benchmark.holdout else entry.remarks
@@ -93,7 +92,7 @@ def notes_on(entry: Entry, records: list[store.Record], quote: bool = True) -> l
     if quoted and (least := verdicts.forced_forgetting(entry.own.published, len(outline(entry.own.benchmark)))):
         notes.append(f"The published numbers conflict: their accuracies force a forgetting of at least {least:.1f}.")
     for kind, found in entry.records.items():
-        notes += [entry.identities[kind].adoption(record, record["id"]) for record in found if records]
+        notes += [entry.identities[kind].adoption(record, record["id"]) for record in found]
     for record in records:
         notes += record.get("remarks", [])
         notes.append(f"Mixed precision: {record['precision']}." if record["precision"] != "fp32" else "")
@@ -114,7 +113,7 @@ def summarise_row(entry: Entry, metrics: Sequence[str], columns: Sequence[Column
         "features": entry.network.features,
         "settings": settings_of(entry.row),
         "departures": list(dict.fromkeys(departures)),
-        "notes": notes_on(entry, records),
+        "notes": _notes(entry),
         "failed": [{"seed": r["seed"], "cause": r["cause"]} for r in records if r["status"] != "done"],
         "published": None,
         "own": entry.mine,
@@ -133,8 +132,7 @@ def summarise_row(entry: Entry, metrics: Sequence[str], columns: Sequence[Column
     if published:
         numbers = {metric: value for metric in metrics if (value := published._asdict().get(metric))}
         row["published"] = {metric: {"mean": mean, "std": std} for metric, (mean, std) in numbers.items()}
-        impossible = bool(verdicts.forced_forgetting(published, len(outline(entry.own.benchmark))))
-        row["published"] |= {"params": published.params, "impossible": impossible}
+        row["published"]["params"] = published.params
     if row["failed"] or not row["runs"]:
         row["verdict"] = "failed" if row["failed"] else "not run"
     elif row["departures"] or not published:
@@ -172,23 +170,9 @@ def _claims(table: Table, planned: Sequence[Entry]) -> list[Claim]:
     """Under --set, a claim is made once for each combination."""
     names, found = {entry.row.name for entry in planned}, []
     for suffix in dict.fromkeys(entry.row.name.removeprefix(entry.own.name) for entry in planned):
-        for claim in table.claims:
-            found.append(
-                claim._replace(text=claim.text + suffix, lower=claim.lower + suffix, higher=claim.higher + suffix)
-            )
+        for text, metric, lower, higher, within in table.claims:
+            found.append(Claim(text + suffix, metric, lower + suffix, higher + suffix, within))
     return [claim for claim in found if {claim.lower, claim.higher} <= names]
-
-
-def _shared_seeds(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    """The means over the seeds that every finished row has, if the rows differ in their seeds."""
-    seeds = {row["name"]: {run["seed"] for run in row["runs"]} for row in rows if row["runs"]}
-    if len(set(map(frozenset, seeds.values()))) < 2:
-        return None
-    shared, means = set.intersection(*seeds.values()), {}
-    for row in (row for row in rows if row["runs"] and shared):
-        part = {"runs": [run for run in row["runs"] if run["seed"] in shared]}
-        means[row["name"]] = {m: mean_and_spread(list(by_seed(part, m).values()))["mean"] for m in OF_MATRIX}
-    return {"seeds": sorted(shared), "means": means}
 
 
 def _differing(planned: Sequence[Entry]) -> dict[str, list[str]]:
@@ -220,32 +204,29 @@ def summarise(table: Table, planned: Sequence[Entry]) -> Summary:
         "best": {column.name: getattr(column.best, "__name__", "") for column in columns},
         "columns": named,
         "rows": list(rows.values()),
-        "shared_seeds": _shared_seeds(list(rows.values())),
         "trial": any(entry.trial for entry in planned),
         "differing": _differing(planned),
         "claims": [summarise_claim(c, rows, entries, c.metric not in plain) for c in _claims(table, planned)],
     }
 
 
-def summarise_search(table: Table, planned: Sequence[Entry]) -> Summary:
-    """For each row, every candidate's held-out accuracy, the script's own first, and the best."""
-    rows: dict[str, dict[str, Any]] = {}
-    for entry in planned:
-        found = summarise_row(entry, ["average_accuracy"])
-        about = {"name": entry.own.name, "departures": found["departures"], "own": found["own"], "candidates": []}
-        row = rows.setdefault(entry.own.name, about)
-        row["notes"], row["failed"] = notes_on(entry, [], quote=False), []
-        precision = entry.every_record[0]["precision"] if entry.every_record else "fp32"
-        mixed = [] if precision == "fp32" else ["--mixed_precision", precision]
-        script = Path(table.script)
-        start = [os.path.relpath(script)] if "site-packages" not in script.parts else ["-m", script.stem]
-        candidate = {key: found[key] for key in ("average_accuracy", "failed", "set")}
-        candidate["command"] = shlex.join(["accelerate", "launch", *mixed, *start, *entry.command])
-        row["candidates"].append({"settings": asdict(entry.row.training) | entry.point} | candidate)
-    for row in rows.values():
-        done = [c for c in row["candidates"] if not c["failed"] and c["average_accuracy"]["mean"] is not None]
-        row["paper"] = row["candidates"][0]
-        row["chosen"] = max(done, key=lambda candidate: candidate["average_accuracy"]["mean"], default=None)
-        row["failed"] = [] if done else row["paper"]["failed"]  # that some rates diverge is what a search finds out
-    title = f"Search on held-out training images. {_title(table, planned)}"
-    return {"format": _FORMAT, "name": f"{table.name}-search", "title": title, "rows": list(rows.values())}
+def _held_out_accuracy(entry: Entry) -> float | None:
+    """None unless all its runs have finished."""
+    if entry.every_record and all(record["status"] == "done" for record in entry.every_record):
+        return fmean(average_accuracy(record["accuracy"]) for record in entry.every_record)
+    return None
+
+
+def summarise_search(table: Table, planned: Sequence[Entry]) -> tuple[Summary, list[Entry]]:
+    """A table of each row's best candidates and its own setting, and the winners."""
+    scores = {entry.row.name: _held_out_accuracy(entry) for entry in planned}
+    shown, winners = [], []
+    for _, group in groupby(planned, key=lambda entry: entry.own.name):
+        candidates = list(group)  # The first has the row's own setting.
+        done = [entry for entry in candidates if scores[entry.row.name] is not None]
+        done.sort(key=lambda entry: -(scores[entry.row.name] or 0))
+        shown += [entry for place, entry in enumerate(done) if place < 5 or entry is candidates[0]] or candidates[:1]
+        winners += done[:1]
+    summary = summarise(replace(table, claims=()), shown)
+    title = f"Search on held-out training images. {summary['title']}"
+    return summary | {"name": f"{table.name}-search", "title": title, "candidates": scores}, winners

@@ -128,8 +128,8 @@ def _values(row: Row, name: str, texts: list[str]) -> list[Any]:
     return list(dict.fromkeys(values))
 
 
-def points_for(table: Table, own: Row, row: Row, flags: argparse.Namespace) -> list[tuple[_Point, _Point]]:
-    """For each combination, the values that all share and its own. A search starts with the row's own values."""
+def points_for(table: Table, own: Row, row: Row, flags: argparse.Namespace) -> tuple[_Point, list[_Point]]:
+    """The values that all combinations share, and the own values of each. A search starts with the row's own values."""
     values = {name: _values(row, name, texts) for name, texts in flags.axes.items()}
     axes: dict[str, Sequence[Any]] = {name: values[name] for name, texts in flags.axes.items() if len(texts) > 1}
     given = {name: each[0] for name, each in values.items() if name not in axes}
@@ -140,7 +140,7 @@ def points_for(table: Table, own: Row, row: Row, flags: argparse.Namespace) -> l
     if flags.search:
         combinations.insert(0, tuple(_value(row, name) for name in axes))
     points = [dict(zip(axes, each, strict=True)) for each in combinations]
-    return [(given, point) for point in {tuple(as_words(point)): point for point in points}.values()]
+    return given, list({tuple(as_words(point)): point for point in points}.values())
 
 
 def _value(row: Row, name: str) -> Any:
@@ -160,13 +160,11 @@ def apply(row: Row, point: _Point) -> Row:
     code = {part: partial(getattr(row, part), **changes[part]) for part in ("model", "method") if changes[part]}
     training = replace(row.training, **changes["training"])
     if changes["training"].get("momentum") and training.optimizer != "sgd":
-        raise InputError(
-            f'--set: "{row.name}" trains with {training.optimizer}, which takes no momentum. Leave it out.'
-        )
+        raise InputError(f'--set: {training.optimizer} takes no momentum. Leave it out, or the row "{row.name}".')
     return replace(row, training=training, benchmark=replace(row.benchmark, **benchmark), **code)  # type: ignore[arg-type]
 
 
-def override(row: Row, flags: argparse.Namespace) -> Row:
+def override(table: Table, row: Row, flags: argparse.Namespace) -> Row:
     """The row as the flags other than --set ask for it."""
     own, point = row.benchmark, _Point()
     for part, kind in (("training", Training), ("benchmark", Benchmark)):
@@ -178,18 +176,14 @@ def override(row: Row, flags: argparse.Namespace) -> Row:
     if flags.image_size:
         point["benchmark.shape"] = (own.shape[0], flags.image_size, flags.image_size)
     if flags.dataset:
-        point["benchmark.datasets"] = tuple(flags.dataset) * (
-            len(own.datasets) if flags.dataset == ["generated"] else 1
-        )
+        copies = len(own.datasets) if flags.dataset == ["generated"] else 1
+        point["benchmark.datasets"] = tuple(flags.dataset) * copies
+    if flags.search:
+        point |= {"benchmark.holdout": True, "benchmark.tasks": flags.tasks or own.tasks or table.search_tasks}
     if row.weights and flags.weights:
         name, form = weights.resolve(flags.weights, backbone_of(row))
         row = replace(row, weights=name, benchmark=replace(own, **form))
     return apply(row, point)
-
-
-def has_own_files(row: Row) -> bool:
-    folders = any(name not in sources.NAMES for name in row.benchmark.datasets)
-    return folders or weights.short_name(row.weights or "none").startswith("file ")
 
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
@@ -209,11 +203,9 @@ def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 def departures(own: Row, row: Row, point: _Point) -> list[str]:
     """How `row`, to which --set gave `point`, differs from the script's own."""
-    found = differences(settings_of(own), settings_of(row) | {"holdout": own.benchmark.holdout})
+    found = differences(settings_of(own), settings_of(row))
     for name, value in point.items():
         before = as_text(_value(own, name))
         if not _resolve(own, name).startswith(("training.", "benchmark.")) and before != as_text(value):
             found.append(f"{name} {as_text(value)} in place of {before or 'the default'}")
-    if row.benchmark.holdout and not own.benchmark.holdout:
-        found.append("held-out images in place of the test split")
     return found

@@ -3,7 +3,6 @@
 import argparse
 import math
 import subprocess
-import sys
 import time
 import traceback
 from contextlib import ExitStack, suppress
@@ -12,7 +11,6 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-from filelock import Timeout
 
 import figures
 import trees
@@ -31,11 +29,8 @@ from models import Tree
 _NO_MEMORY = "out of memory; try a lower --batch-size, or --data-parallel"
 _NOT_ALONE = "it changes something outside its method, which the runs beside it would see"
 _ON_A_GPU = 8  # runs at once; more gain nothing
-_STARVED_AFTER = 3  # rows that run out of memory before any run has fitted
-_ADDED_LATER = (  # to a record
-    *("format", "id", "status", "cause", "remarks", "seconds", "graphs", "runs_at_once", "batch_norm", "log"),
-    *("columns", "key", "digest"),
-)
+_ADDED_LATER = {"format", "id", "cause", "remarks", "seconds", "graphs", "runs_at_once", "batch_norm", "log"}
+_ADDED_LATER |= {"columns", "key", "digest"}  # to a record
 
 
 @cache
@@ -56,7 +51,7 @@ def _about(job: Job, hardware: Hardware) -> Record:
         "settings": store.as_json(keys.settings_of(job.row)),
         "identity": job.identity.about | {"reads": job.earlier_reads | reads.by(job.identity.codes, job.row.name)},
         "data_notes": job.notes,
-        "params": job.params,
+        "params": job.network.params,
         **launcher.describe(hardware),
         "commit": commit(),
         "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -71,16 +66,13 @@ def _resume(job: Job, flags: argparse.Namespace, hardware: Hardware) -> checkpoi
             break
     else:
         return None
-    job.earlier_reads = {
-        name: reads.at_launch(name) for name in before["identity"]["reads"]
-    }  # It may not read them again.
+    job.earlier_reads = {name: reads.at_launch(name) for name in before["identity"]["reads"]}
+    # The default number of threads depends on the machine's load, and the bits depend on that number.
     if not flags.threads and 0 < before.get("threads", 0) <= launcher.cores_for_this_process():
-        torch.set_num_threads(
-            before["threads"]
-        )  # The default depends on the machine's load, and the bits depend on it.
-    place = "task {}, epoch {}".format(*(done + 1 for done in checkpoints.place_of(saved)))
+        torch.set_num_threads(before["threads"])
+    place = f"task {len(saved['accuracy']) + 1}, epoch {saved['epochs_done'] + 1}"
     if hardware.rank == 0:
-        print(printable(f"{job.label}: going on at {place}"), flush=True)
+        print(printable(f"{job.label}: going on at {place}"))
     remarks = [*saved.get("remarks", []), job.identity.adoption(before, folder.name)]
     now = launcher.describe(hardware)
     if changes := [f"{key} from {before[key]} to {new}" for key, new in now.items() if before.get(key, new) != new]:
@@ -98,52 +90,43 @@ def _train(job: Job, flags: argparse.Namespace, hardware: Hardware) -> Record:
     run = make_run(model_of(row), row.benchmark, row.training, job.sets, job.seed, hardware)
     folder, saved = locks.checkpoint_paths(out, job)[0], _resume(job, flags, hardware)
     remarks, start = (saved["remarks"], time.monotonic() - saved["seconds"]) if saved else ([], time.monotonic())
-    tell = progress.reporter(locks.work_path(out, job, "progress"), job.stage_costs)
+    tell = progress.reporter(locks.work_path(out, job, "progress"))
     name = f"{figures.slug(row.name)}-seed{job.seed}-{fingerprint(job.id)[:6]}"
 
     def save(state: checkpoints.Checkpoint) -> None:
         if outside := job.identity.changed_state():
             raise Unholdable(f"it changes {outside}, which is outside the method and lasts into the next seed's run")
         if first:
-            checkpoints.save(
-                folder, state | {"seconds": time.monotonic() - start, "remarks": remarks}, _about(job, hardware)
-            )
+            state |= {"seconds": time.monotonic() - start, "remarks": remarks}
+            checkpoints.save(folder, state, _about(job, hardware))
 
-    def timing() -> Record:
-        return {"seconds": round(time.monotonic() - start, 1), "graphs": run.replayed, "runs_at_once": at_once}
-
-    def check_company() -> None:
-        if at_once > 1 and job.identity.changed_state():
+    def report(share: float) -> None:
+        if at_once > 1 and run.step == 0 and job.identity.changed_state():
             raise RuntimeError(_NOT_ALONE)
-
-    def report(fraction: float) -> None:
-        if run.step == 0:
-            check_company()
         if first:
-            tell(fraction)
+            tell(share)
             send()
 
     try:
         with tracking.sending(flags.log_with if first else [], flags.table_name, name, out / "logs", run) as send:
-            fit(row.method(run), saved, save if job.checkpoints else None, report, job.measures)
+            fit(row.method(run), saved, save, report, job.measures)
+        result = _outcome(job, run)
     except Diverged as error:
-        check_company()
-        return {"status": "diverged", "cause": str(error), "accuracy_so_far": run.accuracy} | timing()
+        result = {"status": "diverged", "cause": str(error), "accuracy_so_far": run.accuracy}
     except Unholdable as error:
         if hardware.processes > 1 or not saved:
             raise
         say_once(f"{job.label} starts over, since its checkpoint is of no use: {error}.")
         locks.clear_work(out, job)
         return _train(job, flags, hardware)
-    check_company()
-    if not store.is_whole(run.accuracy, len(run.tasks)):
-        cause = "the loop must test the tasks so far after each task, in percent; use a Measure for other tests"
-        return {"status": "failed", "cause": cause}
     if outside := job.identity.changed_state():
+        if at_once > 1:
+            return {"status": "failed", "cause": _NOT_ALONE}
         remarks.append(f"Training changes {outside}, so a run may depend on those before it in the same process.")
-    if first:
+    if first and result["status"] == "done":
         _keep(job, out, run)
-    return {"status": "done", "remarks": remarks} | timing() | _outcome(job, run)
+    seconds = round(time.monotonic() - start, 1)
+    return {"remarks": remarks, "seconds": seconds, "graphs": run.replayed, "runs_at_once": at_once} | result
 
 
 def _keep(job: Job, out: Path, run: Run) -> None:
@@ -163,8 +146,11 @@ def _keep(job: Job, out: Path, run: Run) -> None:
 
 def _outcome(job: Job, run: Run) -> Record:
     """The results, and the method's log. An entry that has the name of a record's own field goes under "log"."""
+    if not store.is_whole(run.accuracy, len(run.tasks)):
+        cause = "the loop must test the tasks so far after each task, in percent; use a Measure for other tests"
+        return {"status": "failed", "cause": cause}
     sizes, curves = [len(task.test) for task in run.tasks], ["epoch_loss", *(m.name for m in job.measures)]
-    own: Record = {"tasks": len(sizes), "test_images": sum(sizes), "test_sizes": sizes}
+    own: Record = {"status": "done", "tasks": len(sizes), "test_images": sum(sizes), "test_sizes": sizes}
     own |= {"classes": [task.names for task in run.tasks], "accuracy": run.accuracy}
     if run.batch_norm:
         own["batch_norm"] = run.batch_norm
@@ -203,69 +189,45 @@ def _finish(job: Job, out: Path, hardware: Hardware, result: Record) -> None:
         locks.clear_work(out, job)
 
 
+def _take_runs(left: list[Job], flags: argparse.Namespace, hardware: Hardware, threads: int, wait: bool) -> None:
+    """A row that lacks memory, or cannot have company, is taken out of `left` and gets no record here.
+
+    With `wait`, an idle process stays until all is done. It takes over from one that dies, and no launcher times out.
+    """
+    place = 0
+    while True:
+        with ExitStack() as held:
+            place = locks.lock_next(left, flags.out, held, max(0, place)) if hardware.rank == 0 else 0
+            if hardware.processes > 1:
+                place = int(hardware.agree(torch.tensor(place, device=hardware.device)))
+            if place == locks.ALL_HELD and wait:
+                time.sleep(0.5)
+                continue
+            if place < 0:
+                return
+            job = left[place]
+            torch.set_num_threads(threads)  # A resumed run may have taken its own number.
+            result = _attempt(job, flags, hardware)
+            if result.get("cause") in (_NO_MEMORY, _NOT_ALONE):
+                left[:] = [other for other in left if other.identity.key != job.identity.key]
+            elif hardware.rank == 0:
+                _finish(job, flags.out, hardware, result)
+
+
 def work(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware, processes: int = 1) -> None:
     """First several runs at once, where that is possible, and then one by one whatever is left."""
+    take = partial(_take_runs, flags=flags, hardware=hardware, threads=torch.get_num_threads())
     sociable = [job for job in jobs if job.in_memory and not job.rehearsed and locks.pending(flags.out, job)]
     wanted = flags.runs_at_once or (_ON_A_GPU if hardware.device.type == "cuda" else 1)
     count = min(wanted, math.ceil(len(sociable) / processes))  # The other processes get their share.
     # The compiler and most trackers keep state for the whole process.
     if count > 1 and hardware.processes == 1 and not hardware.compiler and set(flags.log_with) <= {"tensorboard"}:
-        each = partial(_work_in_company, sociable, flags, hardware, torch.get_num_threads())
-        company.side_by_side(each, count, hardware.device)
-    _work_alone(jobs, flags, hardware)
-
-
-def _work_in_company(left: list[Job], flags: argparse.Namespace, hardware: Hardware, threads: int) -> None:
-    """The threads share `left`. A row that fails for its company is taken out of it, to be tried again alone."""
-    place = 0
-    while True:
-        with ExitStack() as held:
-            if (place := locks.lock_next(left, flags.out, held, place)) < 0:
-                return
-            job = left[place]
-            torch.set_num_threads(threads)
-            result = _attempt(job, flags, hardware)
-            if result.get("cause") in (_NO_MEMORY, _NOT_ALONE):
-                left[:] = [other for other in left if other.identity.key != job.identity.key]
-            else:
-                _finish(job, flags.out, hardware, result)
-
-
-def _work_alone(jobs: list[Job], flags: argparse.Namespace, hardware: Hardware) -> None:
-    """An idle process stays until all is done: it takes over from one that dies, and no launcher is left waiting.
-
-    A run that does not fit here may fit elsewhere, so it stays open to other processes.
-    """
-    too_large: set[str] = set()  # the keys of the runs that ran out of memory
-    left, place, any_fitted, threads = list(jobs), 0, False, torch.get_num_threads()
-    while any_fitted or len(too_large) < _STARVED_AFTER:
-        with ExitStack() as held:
-            choice = locks.lock_next(left, flags.out, held, place) if hardware.rank == 0 else 0
-            choice = int(hardware.agree(torch.tensor(choice, device=hardware.device)))
-            if choice == locks.NONE_LEFT:
-                break
-            if choice == locks.ALL_HELD:
-                time.sleep(0.5)
-                continue
-            job, place = left[choice], choice
-            torch.set_num_threads(threads)  # A resumed run may have taken its own number.
-            result = _attempt(job, flags, hardware)
-            if result.get("cause") == _NO_MEMORY:
-                too_large.add(job.identity.key)
-                left = [other for other in left if other.identity.key not in too_large]
-                continue
-            any_fitted = True
-            if hardware.rank == 0:
-                _finish(job, flags.out, hardware, result)
-    if too_large and not any_fitted:
-        print(
-            f"Error: {hardware.device} ran out of memory in every run that it tried, so it leaves them all to other "
-            "launches. Free its memory, or try a lower --batch-size or --data-parallel.",
-            file=sys.stderr,
-        )
-        return
-    for job in (job for job in jobs if job.identity.key in too_large):
-        with suppress(Timeout), locks.lock(flags.out, job):
+        company.side_by_side(partial(take, sociable, wait=False), count, hardware.device)
+    take(fitting := list(jobs), wait=True)
+    # A run that does not fit here may fit elsewhere, so it stays open to other processes.
+    fitted = {job.id for job in fitting}
+    for job in (job for job in jobs if job.id not in fitted):
+        with locks.lock(flags.out, job, blocking=True):
             if locks.pending(flags.out, job):
                 if not locks.record_path(flags.out, job).exists():
                     _finish(job, flags.out, hardware, {"status": "failed", "cause": _NO_MEMORY})
