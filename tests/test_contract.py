@@ -1,8 +1,9 @@
 """What a method written as ordinary Python may rely on."""
 
+import enum
 import itertools
 import random
-from collections import namedtuple
+from collections import defaultdict, deque, namedtuple
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -116,6 +117,46 @@ def test_a_users_method_resumes_from_any_checkpoint(name, tmp_path, monkeypatch)
     for folder in folders:
         fit(resumed := start(**OWN[name]), checkpoints.load(folder))
         assert same(resumed.run.net, unbroken.run.net) and resumed.run.curves == unbroken.run.curves
+
+
+class Phase(enum.Enum):
+    EARLY, LATE = 1, 2
+
+
+# How a method makes each kind of thing in its first task, and gets a number out of it at every step.
+HELD = {
+    "an enum": (lambda: Phase.LATE, lambda phase: phase.value),
+    "a class": (lambda: nn.Tanh, lambda kind: kind()(torch.ones(())).item()),
+    "a function of torch.nn.functional": (lambda: F.softplus, lambda function: function(torch.zeros(())).item()),
+    "NumPy's generator": (lambda: np.random.default_rng(1), lambda rng: rng.random()),
+    "NumPy's old generator": (lambda: np.random.RandomState(1), lambda rng: rng.rand()),
+    "Python's generator": (lambda: random.Random(1), lambda rng: rng.random()),
+    "PyTorch's generator": (lambda: torch.Generator().manual_seed(1), lambda rng: torch.rand((), generator=rng).item()),
+    "a bounded queue": (lambda: deque([0.5], maxlen=3), lambda queue: queue.append(len(queue)) or sum(queue) / 9),
+    "a dictionary with a default": (
+        lambda: defaultdict(list),
+        lambda lists: 1 / (1 + len(lists[len(lists)]) + len(lists)),
+    ),
+    "an array": (lambda: np.ones(2), lambda array: np.multiply(array, 0.9, out=array).sum()),
+}
+
+
+@pytest.mark.parametrize("early", [False, True], ids=["made in a task", "made before training"])
+@pytest.mark.parametrize("name", HELD)
+def test_a_checkpoint_holds(name, early, tmp_path):
+    make, use = HELD[name]
+
+    class Holding(Method):
+        def __post_init__(self):
+            self.held = make() if early else None
+
+        def loss(self, batch):
+            self.held = make() if self.held is None else self.held
+            return use(self.held) * super().loss(batch)
+
+    fit(unbroken := start(Holding), save=partial(checkpoints.save, tmp_path))
+    fit(resumed := start(Holding), checkpoints.load(tmp_path))
+    assert same(resumed.run.net, unbroken.run.net)
 
 
 class Endless(Method):

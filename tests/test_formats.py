@@ -7,19 +7,21 @@ import re
 import runpy
 import shutil
 import tarfile
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import ROOT, records, run, same, shades, small_tree, start, watch_tasks
+from helpers import ROOT, ROWS, TINY, records, run, same, shades, small_tree, start, table, watch_tasks
 
 import exp_table9
 import figures
 import methods
 import trees
-from common import fit, load_network
+from common import Method, fit, load_network
 from continual_tables.storage import checkpoints, store
 from continual_tables.tables import plan, workers
 from continual_tables.tables.flags import parse
@@ -172,3 +174,42 @@ def test_a_saved_network_gives_its_accuracies(own, tmp_path):
     loaded = load_network(path, own.rows[0], tmp_path)
     assert loaded.test() == records(tmp_path / "finished")[f"{path.stem}.json"]["accuracy"][-1]
     assert same(loaded.net, safetensors.torch.load_file(path))
+
+
+class Prompted(Method):
+    def __post_init__(self):
+        self.prompt = torch.zeros(3, requires_grad=True)
+
+
+class Reordering(methods.Replay):
+    def batches(self, examples):
+        return reversed(list(super().batches(examples)))
+
+
+class Looking(Method):
+    def begin(self):
+        self.warm = Path("warm").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "doubt"),
+    [
+        ({}, None),
+        ({"method": partial(methods.Replay, budget=4)}, None),
+        ({"method": Prompted}, "did not train the layers"),
+        ({"method": partial(Reordering, budget=4)}, "another batch's images"),
+        ({"method": Looking}, "which files there are"),
+        ({"method": partial(methods.Replay, budget=4), "benchmark": replace(TINY, crop=True)}, "never cropped"),
+        ({"model": partial(small_tree, batch_norm=True), "method": methods.GrowTree}, "stale BN"),
+    ],
+)
+def test_a_record_of_format_2_that_may_be_wrong_is_only_offered(changes, doubt, tmp_path):
+    mine = table([replace(ROWS[0], **changes)])
+    run(tmp_path, "--tasks", 2, of=mine)
+    [path] = tmp_path.glob("records/*")
+    path.write_text(path.read_text().replace('"format": 3', '"format": 2'))
+    [row] = run(tmp_path, "--tasks", 2, "--report-only", of=mine)[1]["rows"]
+    assert (not row["runs"] and doubt in row["notes"][0]) if doubt else row["runs"]
+    assert run(tmp_path, "--tasks", 2, "--report-only", "--adopt", *[path.name[:16]] * bool(doubt), of=mine)[1]["rows"][
+        0
+    ]["runs"]

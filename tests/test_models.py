@@ -178,3 +178,11 @@ def test_placing_a_network_keeps_one_images_gradient_and_patches_no_layer(name):
         for each, images in ((placed, x.to(memory_format=layout)), (exact, x.double()))
     )
     assert (found - expected).norm() < 5e-3 * expected.norm()
+
+
+def test_a_mixed_batch_goes_through_heads_that_are_not_plain_layers():
+    net = models.mlp((1, 2, 2), [2, 3], width=4)
+    net.heads[0].register_forward_hook(lambda _, inputs, logits: 2 * logits)
+    x = torch.rand(3, 1, 2, 2)
+    padded = torch.cat([net(x, 0), torch.full((3, 1), -torch.inf)], 1)
+    torch.testing.assert_close(net(x, torch.tensor([1, 0, 1])), torch.stack([net(x, 1)[0], padded[1], net(x, 1)[2]]))
