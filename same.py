@@ -80,12 +80,11 @@ def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> li
     small = replace(row.benchmark, classes_per_task=2, tasks=3, holdout=False, train_per_class=2, test_per_class=1)
     side = min(row.benchmark.shape[1], 64)
     training = replace(row.training, lr=row.training.lr / 100, batch_size=2, epochs=1)
-    given = {"pretrained": pretrained} if row.weights else {}
+    given = {"pretrained": pretrained} if row.weights and not common.backbone_of(row) else {}
     small = replace(small, shape=(small.shape[0], side, side))
     run = common.make_run(lambda *a: row.model(*a, **given), small, training, [data], 0, Hardware())
     prepare = run.feed.prepare
     vars(run.feed)["prepare"] = lambda *given, **named: prepare(*given, **named).double()
-    getattr(run.net, "lda", torch.nn.Identity()).float()  # It rounds its input to that.
     samples: list[dict[str, torch.Tensor]] = []
 
     def sample(_: object = None) -> None:
@@ -98,6 +97,11 @@ def trial(row: common.Row, data: sources.Data, pretrained: models.Weights) -> li
     return [torch.cat([each[name] for name in samples[-1]]).tolist() for each in (first, samples[-1])]
 
 
+def _discriminant_in_fp32(layer: torch.nn.Module, _: object) -> None:
+    if isinstance(layer, models.LDA):
+        layer.float()  # It rounds its input to that.
+
+
 def probe(names: list[str]) -> dict[str, Any]:
     """Runs in the folder of either version."""
     with tempfile.TemporaryDirectory() as folder:
@@ -108,6 +112,7 @@ def probe(names: list[str]) -> dict[str, Any]:
         torch.manual_seed(0)
         torch.set_num_threads(1)
         torch.set_default_dtype(torch.float64)  # Adam, and norms over few values, magnify the rounding of fp32.
+        torch.nn.modules.module.register_module_forward_pre_hook(_discriminant_in_fp32)
         rows, pretrained = shipped_rows(), models.resnet18(None, batch_norm=True).state_dict()
         moves = {name: trial(rows[name], data[rows[name].benchmark.crop], pretrained) for name in names}
     return {"moves": moves, "digests": digests({})}

@@ -297,3 +297,9 @@ def test_versions_agree_within_a_thousandth_of_how_far_the_weights_move():
         "broken": [[], [3, float("nan")]],
     }
     assert same.differing(old, new) == ["other", "broken", "gone"]
+
+
+def test_the_trials_of_same_py_train_rows_with_either_kind_of_pretrained_weights():
+    names = ["online: frozen ViT-S with a discriminant, runs", "tree: small tree, CIFAR-100, runs"]
+    frozen, tree = same.ask(str(ROOT), names)["moves"].values()
+    assert frozen[0] == frozen[1] and tree[0] != tree[1]
