@@ -203,7 +203,9 @@ def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 def departures(own: Row, row: Row, point: _Point) -> list[str]:
     """How `row`, to which --set gave `point`, differs from the script's own."""
-    found = differences(settings_of(own), settings_of(row))
+    found = differences(settings_of(own), settings_of(row) | {"holdout": own.benchmark.holdout})
+    if row.benchmark.holdout != own.benchmark.holdout:
+        found.append(f"tested on {'held-out images' if row.benchmark.holdout else 'the test split'}")
     for name, value in point.items():
         before = as_text(_value(own, name))
         if not _resolve(own, name).startswith(("training.", "benchmark.")) and before != as_text(value):
