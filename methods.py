@@ -507,8 +507,8 @@ class GrowTree(FitDiscriminant):
             return examples
         run.net.eval()
         for mirror in _flips(run):
-            done = 0
-            for maps, _ in backbone_maps(run, examples, mirror) if mirror else self.maps():
+            done, batches = 0, backbone_maps(run, examples, mirror) if mirror else self.maps()
+            for maps, _ in batches:
                 with run.hardware.autocast():
                     maps = run.net.descend(maps, len(run.net.nodes) - 1).permute(0, 2, 3, 1)
                 if self.inputs is None:

@@ -114,10 +114,11 @@ def route(logits_of: Callable[[Tensor, int], Tensor], x: Tensor, head: int | Ten
     """Send each row of `x` through its own head. Smaller heads are padded with -inf."""
     if isinstance(head, int):
         return logits_of(x, head)
-    parts = [(head == h, logits_of(x[head == h], h)) for h in head.unique().tolist()]
-    logits = parts[0][1].new_full((len(x), max(part.shape[1] for _, part in parts)), -math.inf)
-    for rows, part in parts:
-        logits[rows, : part.shape[1]] = part
+    parts = {h: logits_of(x[head == h], h) for h in head.unique().tolist()}
+    widest = max(parts.values(), key=lambda part: part.shape[1])
+    logits = widest.new_full((len(x), widest.shape[1]), -math.inf)
+    for h, part in parts.items():
+        logits[head == h, : part.shape[1]] = part
     return logits
 
 

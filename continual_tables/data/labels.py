@@ -151,7 +151,8 @@ def read(path: Path, find: _Finder, classes: Sequence[str] = ()) -> Listing | No
     of_labels = [column for column in range(width) if any(values[column])]
     if width > 2 and not classes:  # a column that counts the lines, as pandas writes, is no class
         of_labels = [c for c in of_labels if values[c] != [str(number) for number in range(len(data))]]
-    for _, fields in (line for line in lines if line[0] < data[0][0] and len(line[1]) > 1):
+    first, _ = data[0]
+    for fields in (fields for number, fields in lines if number < first and len(fields) > 1):
         of_images = [c for c in _named(fields, "image", _IMAGE_HEADERS) if c in of_images] or of_images
         of_labels = _named(fields, "label", _LABEL_HEADERS) or of_labels
         is_header = _named(fields, "image", _IMAGE_HEADERS) or _named(fields, "label", _LABEL_HEADERS)

@@ -67,12 +67,12 @@ def _compiler(plugin: Any) -> tuple[str | None, tuple[tuple[str, Any], ...]]:
         return None, ()
     backend, mode = plugin.backend.value.lower(), None if plugin.mode == "default" else plugin.mode
     options = {"mode": mode, "fullgraph": plugin.fullgraph, "dynamic": plugin.dynamic}
-    given = tuple((name, value) for name, value in options.items() if value)
+    given = {name: value for name, value in options.items() if value}
     if getattr(plugin, "use_regional_compilation", False):
         raise InputError("The loop chooses the parts to compile. Leave out --dynamo_use_regional_compilation.")
     if given and (backend == "no" or (mode and backend != "inductor")):
-        raise InputError(f"The launcher's dynamo option {given[0][0]} needs --dynamo_backend inductor. Add that.")
-    return None if backend == "no" else backend, given
+        raise InputError(f"The launcher's dynamo option {min(given)} needs --dynamo_backend inductor. Add that.")
+    return None if backend == "no" else backend, tuple(given.items())
 
 
 def choose_hardware(

@@ -59,20 +59,20 @@ class UsersWalk(Walk):
         return sorted(found | {f"{reader.__module__}.{reader.__name__}" for reader in readers})
 
 
-def _look_up(node: ast.AST, scope: dict[str, Any]) -> list[Any]:
-    """For `torch.nn.init`: the module `torch`, and then `torch.nn.init`. Nothing for what is no chain of names."""
+def _look_up(node: ast.AST, scope: dict[str, Any]) -> Any:
+    """What a chain of names, such as `torch.nn.init`, stands for now."""
     name, *attributes = ast.unparse(node).split(".")
     with suppress(Exception):  # Some attributes raise when they are read.
-        return [scope[name], reduce(getattr, attributes, scope[name])]
-    return [scope[name], None] if name in scope else []
+        return reduce(getattr, attributes, scope[name])
+    return None
 
 
 def _library_of(node: ast.AST, scope: dict[str, Any]) -> str:
     """The package that a chain of names starts in, if that is a library."""
-    for root in _look_up(node, scope)[:1]:
-        module = root.__name__ if isinstance(root, ModuleType) else getattr(root, "__module__", None)
-        if module and (isinstance(root, ModuleType) or hasattr(root, "__qualname__")) and in_library(module):
-            return "" if module.startswith(OUTPUT) else module.partition(".")[0]
+    root = scope.get(ast.unparse(node).partition(".")[0])
+    module = root.__name__ if isinstance(root, ModuleType) else getattr(root, "__module__", None)
+    if module and (isinstance(root, ModuleType) or hasattr(root, "__qualname__")) and in_library(module):
+        return "" if module.startswith(OUTPUT) else module.partition(".")[0]
     return ""
 
 
@@ -122,8 +122,8 @@ def side_effects(walk: Walk) -> list[object]:
             functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
             for nodes in _effects(tree, scope, [], functions):
                 names = sorted({chain[0] for chain in chains_in(nodes)} & scope.keys() - {"__name__"})
-                assigned = getattr(nodes[-1], "targets", [])
-                targets = [value for target in assigned for value in _look_up(target, scope)[1:]]
+                assigned = [t for t in getattr(nodes[-1], "targets", []) if ast.unparse(t).partition(".")[0] in scope]
+                targets = [_look_up(target, scope) for target in assigned]
                 values = [scope[name] for name in names if not isinstance(scope[name], ModuleType)]
                 found.append([as_lists(nodes), walk.each([*values, *targets])])
     return found

@@ -114,7 +114,8 @@ def read_adoptions(planned: list[Entry], out: Path) -> None:
 
 def _adopt(entry: Entry, identity: Identity, earlier: _Earlier, out: Path) -> None:
     pairs, doubted = [], ""
-    for record in earlier.runs[:1]:
+    if earlier.runs:
+        record = earlier.runs[0]
         pairs = [(reads.at_launch(name), record["identity"]["reads"][name]) for name in identity.changed_reads(record)]
         doubted = identity.doubts(record, earlier.key)
     if doubted or earlier.key not in identity.accepted:
@@ -144,7 +145,8 @@ def look_back(planned: list[Entry], out: Path, precision: str, adopt: list[str] 
         for kind, identity in entry.identities.items():
             found, of_other_rows = [], current - set(identity.accepted)
             for group in groups:
-                record, key = group[0], group[0]["key"]
+                record = group[0]
+                key = record["key"]
                 if key in (adopt or []) or (key not in of_other_rows and _concerns(entry, identity, record)):
                     conditions = _other_conditions(entry, record, precision)
                     found.append(_Earlier(key, group, conditions, *_edits(identity, record)))

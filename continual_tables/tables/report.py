@@ -150,15 +150,15 @@ def _unusual(record: store.Record) -> list[str]:
 
 def listing(groups: Sequence[list[store.Record]]) -> str:
     """A line for each group of runs that differ only in their seed."""
-    cells = []
-    for group in groups:
+    cells, newest_of = [], dict[str, Any]()
+    for group in groups:  # The newest comes first.
         record, done = group[-1], [run for run in group if run["status"] == "done"]
         seeds = [str(r["seed"]) if r["status"] == "done" else f"{r['seed']} ({r['status']})" for r in group]
         by_metric = [list(by_seed({"runs": done}, metric).values()) for metric in ("average_accuracy", "forgetting")]
         results = [show(mean_and_spread(values)) or "-" for values in by_metric]
         date = max(run["finished"] for run in group)[:10]
         what, its = ", ".join(_unusual(record)), record["identity"]
-        newest = next(other[-1]["identity"] for other in groups if other[-1]["row"] == record["row"])
+        newest = newest_of.setdefault(record["row"], its)
         changed = keys.differing(its["code"], newest["code"])
         if changed and its["code"] and newest["recipe"] != its["recipe"]:
             what += f"; differs from this row's newest runs in {changed}"

@@ -43,7 +43,8 @@ def _is_number(cell: str) -> bool:
 
 
 def tabulated(table: Sheet, form: str, escape: Callable[[str], str]) -> str:
-    keep = len(table.headers) - (not any(row[-1] for row in table.cells))  # The last column holds the notes' marks.
+    marked = any(row[-1] for row in table.cells)  # The last column holds the notes' marks.
+    keep = len(table.headers) if marked else len(table.headers) - 1
     cells = [[escape(cell) for cell in row[:keep]] for row in table.cells]
     numbers = [n > 0 and form == "pipe" and all(_is_number(row[n]) for row in table.cells) for n in range(keep)]
     sides = ["right" if right else "left" for right in numbers]

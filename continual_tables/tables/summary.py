@@ -138,7 +138,7 @@ def summarise_row(entry: Entry, metrics: Sequence[str], columns: Sequence[Column
     elif row["departures"] or not published:
         row["verdict"] = None
     else:
-        row["verdict"] = verdicts.judge_row(values, published) + " (one seed)" * (len(row["runs"]) == 1)
+        row["verdict"] = verdicts.judge_row(values, published) + (" (one seed)" if len(row["runs"]) == 1 else "")
     return row
 
 
