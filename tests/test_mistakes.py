@@ -61,6 +61,7 @@ def one(**changes):
         (one(), ["--set", "lr=1", "--lr", "2"], "both --set and --lr"),
         (one(), ["--set", "epochs=-1"], "epochs is -1"),
         (one(), ["--set", "optimizer=adam", "momentum=0.5"], "takes no momentum"),
+        (one(), ["--search", "--set", "holdout=false"], "always tests on held-out images"),
         (one(), ["--log-with", "board"], "no tracker 'board'"),
     ],
 )

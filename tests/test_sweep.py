@@ -221,6 +221,11 @@ def test_a_search_picks_the_best_on_held_out_images_and_resumes(tmp_path, capsys
     assert run(tmp_path, "--search", "--epochs", 4, of=searched)[1] == summary and not tasks_trained
 
 
+def test_a_search_whose_every_axis_is_fixed_gives_a_command_without_values(tmp_path, capsys):
+    run(tmp_path, "--search", "--lr", 0.01, "--rows", "plain", of=table(grid={"lr": (0.1, 0.2)}))
+    assert capsys.readouterr().out.endswith("--lr 0.01 --rows plain\n")
+
+
 def test_a_search_has_no_notes_on_published_numbers(tmp_path):
     impossible = common.Published(None, (10, None), (0, None), (90, None))
     rows = [replace(ROWS[0], published=impossible, note="A misprint."), replace(ROWS[1], note="Ours.")]

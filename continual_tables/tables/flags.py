@@ -86,6 +86,8 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
         checks.check_number("a seed", seed, True, 0, 1e38)
     flags.words, flags.axes = list(sys.argv[1:] if argv is None else argv), variations.parse(flags.set or [])
     for name in flags.axes:
+        if flags.search and name.endswith("holdout"):
+            parser.error("--search always tests on held-out images, so leave holdout out of --set")
         if type(getattr(flags, name, None)) in (int, float):
             parser.error(f"both --set and --{name.replace('_', '-')} give {name}, so leave one out")
     flags.given = {name for name, value in vars(flags).items() if value is not None}

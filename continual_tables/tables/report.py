@@ -188,7 +188,8 @@ def _command(table: Table, winner: Entry, flags: argparse.Namespace) -> str:
     words = ["accelerate", "launch"] + ([] if precision == "fp32" else ["--mixed_precision", precision])
     words += ["-m", script.stem] if "site-packages" in script.parts else [os.path.relpath(script)]
     words += [*without(flags.words, ["--search", "--set", "--rows", "--seeds"]), "--rows", winner.own.name]
-    return shlex.join([*words, "--set", *as_words(winner.given | winner.point)])
+    values = as_words(winner.given | winner.point)
+    return shlex.join([*words, "--set", *values] if values else words)
 
 
 def _save(table: Table, summary: Summary, name: str, out: Path, with_figures: bool) -> str:
