@@ -77,8 +77,9 @@ def check(folder: Path) -> list[list[str]]:
     """Each method's weights alone and without graphs, against those with graphs and then in company too."""
     ways = ("plain", "graphs", "company")
     for way in ways:
-        at_once = 8 if way == "company" else 1
-        launch(CHECKED, folder / way, seeds=0, save_models=True, no_graphs=way == "plain", runs_at_once=at_once)
+        how = {"no_graphs": way == "plain", "runs_at_once": 8 if way == "company" else 1}
+        # The default number of threads follows the machine's load, and a CPU's bits follow that number.
+        launch(CHECKED, folder / way, seeds=0, threads=1, save_models=True, **how)
     lines = []
     for path in sorted((folder / "company/records").iterdir()):
         plain, *others = (safetensors.torch.load_file(folder / way / f"models/{path.stem}.safetensors") for way in ways)
