@@ -122,22 +122,17 @@ def against_parameters(summary: Summary) -> dict[str, Figure]:
     return figures
 
 
-def _draw_lines(axes: Axes, lines: dict[str, Points]) -> list[Any]:
-    """The mean of the values at each place, in a band of one standard deviation."""
-    drawn = []
+def _across_tasks(axes: Axes, lines: dict[str, Points], label: str) -> None:
+    """The mean of the values at each place, in a band of one standard deviation. A value of None leaves a gap."""
     for number, points in enumerate(lines.values()):
         values = defaultdict(list)
-        for place, value in sorted(point for point in points if point[1] is not None):
-            values[place].append(value)
+        for place, value in sorted(points, key=lambda point: point[0]):
+            values[place].append(np.nan if value is None else value)
         mean = np.array([np.mean(each) for each in values.values()])
         spread = np.array([np.std(each, ddof=1) if len(each) > 1 else 0 for each in values.values()])
-        drawn += axes.plot(list(values), mean, linewidth=1, markersize=4 if len(values) < 40 else 0, **_style(number))
+        axes.plot(list(values), mean, linewidth=1, markersize=4 if len(values) < 40 else 0, **_style(number))
         axes.fill_between(list(values), mean - spread, mean + spread, color=COLOURS[number % 8], alpha=0.15, lw=0)
-    return drawn
-
-
-def _across_tasks(axes: Axes, lines: dict[str, Points], label: str) -> None:
-    _legend(axes, _draw_lines(axes, lines), list(lines))
+    _legend(axes, axes.lines, list(lines))
     axes.set(xlabel="Tasks learned", ylabel=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 

@@ -37,7 +37,7 @@ def naming(row: Any) -> Iterator[None]:
 
 def check_number(name: str, value: Any, whole: bool, least: float, most: float | None = None) -> None:
     kind: Any = numbers.Integral if whole else numbers.Real
-    most = most or (2**31 if whole else 1e38)
+    most = most or (2**62 if whole else 1e38)
     if not (isinstance(value, kind) and least <= value <= most):
         raise InputError(f"{name} is {value!r}. Make it {'a whole' if whole else 'a'} number from {least} to {most:g}.")
 

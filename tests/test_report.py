@@ -163,6 +163,13 @@ def test_a_curve_is_the_mean_over_seeds_in_a_band_of_their_deviation():
     assert (band.min(), band.max()) == pytest.approx((60 - stdev([50, 70]), 85 + stdev([80, 90])))
 
 
+def test_a_seed_without_a_finite_value_leaves_a_gap_in_the_curve():
+    runs = [{"curves": {"size": [[1, 2], [2, last]]}} for last in (4, None)]
+    row = {"name": "a", "departures": [], "notes": [], "runs": runs}
+    [line] = figures.curves({"rows": [row]})["curve-size"].axes[0].lines
+    np.testing.assert_array_equal(line.get_ydata(), [2, np.nan])
+
+
 def test_bn_drift_and_density_worked_by_hand():
     layers = [{"mean": [0, 0], "variance": [1, 3]}, {"mean": [1, -1], "variance": [1, 5]}]
     assert summary_of.bn_drift(layers) == pytest.approx(75, abs=0.01)

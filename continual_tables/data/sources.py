@@ -175,9 +175,15 @@ def find_imagenet(root: Path) -> Path:
 
 
 def read(
-    name: str, root: Path, cache: Path | None, size: int, stream: bool, device: torch.device, mode: str = "bilinear"
+    name: str,
+    root: Path,
+    cache: Path | None,
+    size: int,
+    stream: bool,
+    device: torch.device,
+    interpolation: str = "bilinear",
 ) -> Data:
-    """A set of `COMPLETE` from under `root`, or the folder `name`. `mode` is the interpolation for `size`."""
+    """A set of `COMPLETE` from under `root`, or the folder `name`. `ONE_FORM` ignores `size` and `stream`."""
     if name in readers.IDX:
         classes = list(map(str, range(10))) if name == "mnist" else FashionMNIST.classes
         found = Folder(classes, readers.read_mnist(name, root))
@@ -193,11 +199,11 @@ def read(
         )
         found = read_folder(folder, 64, cache, stream)
     elif name == "imagenet":
-        found = read_folder(find_imagenet(root), size, cache, stream, mode)
+        found = read_folder(find_imagenet(root), size, cache, stream, interpolation)
         if len(found.splits) == 1:
             raise InputError(f"ImageNet's val folder is missing from {find_imagenet(root)}. Put it beside train.")
     else:
-        found = read_folder(Path(name), size, cache, stream, mode)
+        found = read_folder(Path(name), size, cache, stream, interpolation)
     return assemble(short_name(name), found, device)
 
 

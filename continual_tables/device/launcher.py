@@ -90,11 +90,13 @@ def choose_hardware(
     precision = str(accelerator.mixed_precision).replace("no", "fp32")
     if precision not in DTYPES:
         raise InputError(f"{precision} is not supported. Give the launcher --mixed_precision no, bf16 or fp16.")
+    warning = None
     if precision == "fp16" and not accelerator.native_amp:
-        precision = "fp32"
-        say_once("Accelerate has no fp16 on this device, so the runs use and record fp32.")
+        precision, warning = "fp32", "Accelerate has no fp16 on this device, so the runs use and record fp32."
     if precision == "bf16" and on_cpu and "bf16" not in _processor():
-        say_once("this processor seems to emulate bf16, which is 3 to 10 times slower. Leave out --mixed_precision.")
+        warning = "this processor seems to emulate bf16, which is 3 to 10 times slower. Leave out --mixed_precision."
+    if warning and accelerator.is_main_process:
+        say_once(warning)
 
     device = torch.device("cpu") if on_cpu else accelerator.device  # torch.load refuses Accelerate's "cpu:0".
     compiler, options = _compiler(accelerator.state.dynamo_plugin)

@@ -86,7 +86,7 @@ def parse(table: Table, argv: Sequence[str] | None = None) -> argparse.Namespace
         checks.check_number("a seed", seed, True, 0, 1e38)
     flags.words, flags.axes = list(sys.argv[1:] if argv is None else argv), variations.parse(flags.set or [])
     for name in flags.axes:
-        if flags.search and name.endswith("holdout"):
+        if flags.search and name in ("holdout", "benchmark.holdout"):
             parser.error("--search always tests on held-out images, so leave holdout out of --set")
         if type(getattr(flags, name, None)) in (int, float):
             parser.error(f"both --set and --{name.replace('_', '-')} give {name}, so leave one out")

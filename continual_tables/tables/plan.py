@@ -156,7 +156,8 @@ def _left_out(entry: Entry, data: sources.Data, seed: int) -> list[str]:
     if not (left and benchmark.classes_per_task):
         return []
     count = len(data.classes) - (benchmark.first_task or 0)
-    if sizes := " or ".join(str(size) for size in range(2, count + 1) if count % size == 0):
+    sizes = " or ".join(str(size) for size in range(2, count + 1) if count % size == 0)
+    if sizes and benchmark.stream is common.split_classes:
         entry.remarks.append(f"To use all classes of {data.name}, give --classes-per-task {sizes}.")
     return [f"seed {seed} leaves out the classes that do not fill a last task: {', '.join(left)}"]
 

@@ -1,5 +1,6 @@
 """What was read, shown before any training: a few lines for each data set, and a contact sheet."""
 
+import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from continual_tables.data.sources import Data, Split, rank_in_group
 from continual_tables.device.batches import Feeder, Task
 from continual_tables.device.hardware import Hardware
 from continual_tables.messages import printable
+from continual_tables.storage import store
 
 _SIDE = 48  # of an image, in pixels
 
@@ -59,6 +61,7 @@ def show(uses: Sequence[tuple[Data, Benchmark]], path: Path) -> None:
     sets = list({data.digest: (data, benchmark) for data, benchmark in uses if data.name != "generated"}.values())
     if sets:
         sheet = make_grid([tile for each in sets for tile in _tiles(*each)], nrow=6, padding=10, pad_value=255)
-        v2.functional.to_pil_image(sheet).save(path)
+        v2.functional.to_pil_image(sheet).save(content := io.BytesIO(), "PNG")
+        store.write(path, content.getvalue(), durable=False)
         print(*(line for data, _ in sets for line in _lines(data)), sep="\n")
         print(f"Three training images and a test image of each class: {path}")

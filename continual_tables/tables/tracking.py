@@ -14,8 +14,13 @@ from continual_tables.messages import InputError
 
 _STEPS_A_TASK = 1000  # trackers count in whole steps
 # For a tracker that has projects, its keyword for the name of a run.
-_RUN_NAME = {"wandb": "name", "trackio": "name", "swanlab": "experiment_name", "mlflow": "run_name"}
-_RUN_NAME |= {"clearml": "task_name"}
+_RUN_NAME = {
+    "wandb": "name",
+    "trackio": "name",
+    "swanlab": "experiment_name",
+    "mlflow": "run_name",
+    "clearml": "task_name",
+}
 
 
 def check(names: Sequence[str]) -> None:
@@ -26,12 +31,12 @@ def check(names: Sequence[str]) -> None:
             raise InputError(f"--log-with {name} needs that package. Run pip install {name}.")
 
 
-def _points(run: Run) -> set[tuple[float, str, float]]:
-    """Each value so far, with the tasks learned by then and its name."""
-    found = {(at, name.replace("epoch_loss", "loss"), value) for name in run.curves for at, value in run.curves[name]}
+def _curves(run: Run) -> dict[str, list[list[float]]]:
+    found = {name.replace("epoch_loss", "loss"): points for name, points in run.curves.items()}
     for after in run.accuracy:
-        found.add((len(after), "accuracy/average", fmean(after)))
-        found |= {(len(after), f"accuracy/task {task}", value) for task, value in enumerate(after, 1)}
+        found.setdefault("accuracy/average", []).append([len(after), fmean(after)])
+        for task, value in enumerate(after, 1):
+            found.setdefault(f"accuracy/task {task}", []).append([len(after), value])
     return found
 
 
@@ -53,14 +58,16 @@ def sending(kinds: Sequence[str], project: str, name: str, folder: Path, run: Ru
     if kinds:
         shutil.rmtree(folder / name, ignore_errors=True)
     trackers, size = [_open(kind, project, name, folder) for kind in kinds], 0
-    sent: set[tuple[float, str, float]] = set()
+    sent: dict[str, int] = {}
 
     def send() -> None:
         nonlocal size
         before, size = size, len(run.accuracy) + sum(map(len, run.curves.values()))
         if trackers and size != before:
-            for position, key, value in sorted(_points(run) - sent):
-                sent.add((position, key, value))
+            curves = _curves(run)
+            new = [(at, key, value) for key, points in curves.items() for at, value in points[sent.get(key, 0) :]]
+            sent.update({key: len(points) for key, points in curves.items()})
+            for position, key, value in sorted(new):
                 for tracker in trackers:
                     tracker.log({key: value}, step=round(_STEPS_A_TASK * position))
 
